@@ -1,0 +1,137 @@
+"""One JAX primitive over many leaves, which picks its back end when it is lowered.
+
+Only then are the platform, the partitioning and `jax.export` known. One equation for a whole
+tree also keeps tracing cheap. Derivatives and `vmap` are those of the XLA back end.
+"""
+
+import functools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from adamw_jax._execution import xla
+from adamw_jax._execution.cpu import lowering
+from adamw_jax._execution.kernel import Arrays, Kernel, Rule, batched
+
+
+def map_leaves(
+    rule: Rule, scalars: Any, leaves: Sequence[Arrays], tags: Sequence[int], *, loop: bool = True
+) -> list[Arrays]:
+    """Applies `rule` to every element of every leaf.
+
+    All leaves have the same names and dtypes, and the arrays of one leaf have one shape. `scalars`
+    is a tree of arrays that broadcast. An output named as an input may overwrite that input.
+    `loop=False` keeps to XLA, which can fuse the rule with the caller's own operations.
+    """
+    kernel, results = _run(rule, scalars, leaves, tuple(tags), summed=False, loop=loop)
+    names = [name for name, _ in kernel.outputs]
+    return [dict(zip(names, result, strict=True)) for result in batched(results, len(names))]
+
+
+def sum_leaves(rule: Rule, leaves: Sequence[Arrays]) -> Arrays:
+    """Totals each float output of `rule` over all elements. The rule must map zeros to zeros."""
+    kernel, totals = _run(rule, (), leaves, (0,) * len(leaves), summed=True, loop=True)
+    return {name: total for (name, _), total in zip(kernel.outputs, totals, strict=True)}
+
+
+def _run(
+    rule: Rule,
+    scalars: Any,
+    leaves: Sequence[Arrays],
+    tags: tuple[int, ...],
+    *,
+    summed: bool,
+    loop: bool,
+) -> tuple[Kernel, list[jax.Array]]:
+    flat_scalars, scalar_tree = jax.tree.flatten(scalars)
+    inputs = tuple((name, jax.typeof(x).dtype) for name, x in sorted(leaves[0].items()))
+    kernel = Kernel(rule, scalar_tree, tuple(s.dtype for s in flat_scalars), inputs, summed)
+    operands = [*flat_scalars, *(leaf[name] for leaf in leaves for name, _ in inputs)]
+    if not _is_local(kernel, operands):
+        return kernel, xla.run(*operands, kernel=kernel, tags=tags)
+    loop = _backend() == "auto" and loop and all(s.ndim == 0 for s in flat_scalars)
+    return kernel, _elementwise_p.bind(*operands, kernel=kernel, tags=tags, loop=loop)
+
+
+def _backend() -> str:
+    backend = os.environ.get("ADAMW_JAX_BACKEND") or "auto"
+    if backend not in ("auto", "xla"):
+        raise ValueError(f"ADAMW_JAX_BACKEND={backend!r}: set it to 'auto' or 'xla', or unset it.")
+    return backend
+
+
+def _is_local(kernel: Kernel, operands: Sequence[jax.Array]) -> bool:
+    """Whether the operands' types are so plain that each result can take its input's type."""
+    meshes = {jax.typeof(x).sharding.mesh for x in operands} | {jax.sharding.get_abstract_mesh()}
+    if all(mesh.empty for mesh in meshes):
+        return True
+    if any(mesh.explicit_axes or (mesh.auto_axes and mesh.size > 1) for mesh in meshes):
+        return False
+    scalars, leaves = kernel.split([xla.varying_axes(x) for x in operands])
+    axes = {axes for leaf in leaves for axes in leaf}
+    return len(axes) == 1 and all(s <= leaves[0][0] for s in scalars)
+
+
+def _abstract_eval(*avals: Any, kernel: Kernel, **_: Any) -> list[Any]:
+    _, leaves = kernel.split(avals)
+    models = [leaf[0] for leaf in leaves]
+    if kernel.summed:
+        sharding = models[0].sharding.update(spec=jax.sharding.PartitionSpec())
+        models = [models[0].update(shape=(), sharding=sharding)]
+    outputs = kernel.outputs
+    return [m.update(dtype=dtype, weak_type=False) for m in models for _, dtype in outputs]
+
+
+@functools.partial(jax.jit, static_argnames=("kernel", "tags", "loop"))
+def _jitted(*operands: jax.Array, kernel: Kernel, tags: tuple[int, ...], loop: bool) -> Any:
+    return _elementwise_p.bind(*operands, kernel=kernel, tags=tags, loop=loop)
+
+
+def _eager(*operands: jax.Array, loop: bool, **params: Any) -> Any:
+    if jax.config.jax_disable_jit:
+        return xla.run(*operands, **params)
+    return _jitted(*operands, loop=loop, **params)
+
+
+def _lower_xla(ctx: mlir.LoweringRuleContext, *operands: Any, loop: bool, **params: Any) -> Any:
+    return mlir.lower_fun(functools.partial(xla.run, **params))(ctx, *operands)
+
+
+def _lower_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, loop: bool, **params: Any) -> Any:
+    results = lowering.lower(ctx, operands, **params) if loop else None
+    return results or _lower_xla(ctx, *operands, loop=False, **params)
+
+
+def _batch(operands: Sequence[Any], axes: Sequence[Any], *, loop: bool, **params: Any) -> Any:
+    results = jax.vmap(functools.partial(xla.run, **params), tuple(axes))(*operands)
+    return results, [0] * len(results)
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, loop: bool, **params: Any) -> Any:
+    # Materialised zero tangents would meet the infinite slope of sqrt at 0, and give NaN.
+    moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
+
+    def run(moved: dict[int, Any]) -> list[jax.Array]:
+        return xla.run(*(moved.get(i, x) for i, x in enumerate(primals)), **params)
+
+    results, slopes = jax.jvp(run, ({i: primals[i] for i in moving},), (moving,))
+    return results, [
+        ad.Zero(jax.typeof(x).to_tangent_aval()) if np.issubdtype(x.dtype, np.integer) else slope
+        for x, slope in zip(results, slopes, strict=True)
+    ]
+
+
+_elementwise_p = Primitive("adamw_jax_elementwise")
+_elementwise_p.multiple_results = True
+_elementwise_p.def_impl(_eager)
+_elementwise_p.def_abstract_eval(_abstract_eval)
+mlir.register_lowering(_elementwise_p, _lower_xla, cacheable=False)
+# Uncached, so that the rule sees the program's own values and can tell which are donated.
+mlir.register_lowering(_elementwise_p, _lower_cpu, platform="cpu", cacheable=False)
+batching.primitive_batchers[_elementwise_p] = _batch
+ad.primitive_jvps[_elementwise_p] = _jvp

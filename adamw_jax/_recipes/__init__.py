@@ -1,0 +1,1 @@
+"""Layer 1: optimizers, schedules and tools, built from the transforms."""

@@ -1,0 +1,124 @@
+"""Tells weight matrices and embedding tables from biases and norm parameters.
+
+Rank alone cannot: stacked layers and attention heads give vectors extra axes. Names alone cannot
+either: `weight` is a matrix in one module and a gain in the next. So a leaf is judged by its own
+name, then by its siblings' shapes, then by its module's name, then by the stack that it is in.
+"""
+
+import collections
+import functools
+import re
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+Role = Literal["vector", "matrix", "embedding"]
+Shape = tuple[int, ...]
+
+_BIAS = re.compile(r"bias(es)?")
+_VECTOR = re.compile(r"\w*scales?|gamma|beta|offset|gains?|shift|mean|var(iance)?")
+_NORM = re.compile(r"\w*norm(s|ali[sz]ation|ali[sz]er)?|ln[a-z]?|bn|gn|rms")
+_LINEAR = re.compile(r"proj(ection)?|dense|linear|fc|conv|modulation|kernel|head")
+_TABLE = re.compile(r"(pos|tok)?emb(s|ed|eds|edder|eddings?)?|wte|wpe|table")
+_WEIGHT = re.compile(r"w|weights?|kernels?")
+_SHORT = re.compile(r"[bg][a-z]?")  # `b`, `b1`, `b_q`, `bo`, `g`: a vector only beside a weight.
+
+
+class _Leaf(NamedTuple):
+    folder: tuple[str, ...]
+    words: tuple[str, ...]
+    module: tuple[str, ...]
+    shape: Shape
+
+
+@functools.lru_cache(maxsize=16)
+def roles(names: tuple[str, ...], shapes: tuple[Shape, ...]) -> tuple[Role, ...]:
+    leaves = [_parse(name, shape) for name, shape in zip(names, shapes, strict=True)]
+    weight_rank: dict[tuple[str, ...], int] = collections.defaultdict(int)
+    bias_shape = {}
+    for leaf in leaves:
+        if leaf.words and (leaf.words[0][0] == "w" or _has(_WEIGHT, leaf.words)):
+            weight_rank[leaf.folder] = max(weight_rank[leaf.folder], len(leaf.shape))
+        if leaf.words in (("bias",), ("offset",), ("beta",)):
+            bias_shape[leaf.folder] = leaf.shape
+    vectors = [_is_vector(x, weight_rank[x.folder], bias_shape.get(x.folder)) for x in leaves]
+    stacks = _stacks(leaves, vectors)
+
+    def role(leaf: _Leaf, vector: bool) -> Role:
+        if vector:
+            return "vector"
+        if _is_table(leaf):
+            return "embedding"
+        stacked = any(folder in stacks for folder in _ancestors(leaf))
+        return "vector" if stacked and len(leaf.shape) == 2 else "matrix"
+
+    return tuple(map(role, leaves, vectors))
+
+
+def _parse(name: str, shape: Shape) -> _Leaf:
+    parts = re.split(r"[/.]", name)
+    named = [words for words in map(_words, parts) if words]  # List indices say nothing.
+    module, words = [(), (), *named][-2:]
+    return _Leaf(tuple(parts[:-1]), words, module, shape)
+
+
+@functools.lru_cache(maxsize=4096)
+def _words(part: str) -> tuple[str, ...]:
+    """`RMSNorm_0` gives `rms` and `norm`."""
+    return tuple(word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", part))
+
+
+@functools.lru_cache(maxsize=4096)
+def _has(pattern: re.Pattern[str], words: tuple[str, ...]) -> bool:
+    return any(map(pattern.fullmatch, words))
+
+
+def _names_a_norm(words: tuple[str, ...]) -> bool:
+    """`ln_f` and `mlp_norm` do; `adaLN_modulation` and `LayerNormDense` are linear layers."""
+    return _has(_NORM, words) and not _has(_LINEAR, words[-1:])
+
+
+def _is_vector(leaf: _Leaf, weight_rank: int, bias_shape: Shape | None) -> bool:
+    words, rank = leaf.words, len(leaf.shape)
+    flat = sum(size != 1 for size in leaf.shape) < 2
+    if rank < 2:
+        return True
+    if _has(_TABLE, words[-1:]) or _has(_LINEAR, words[-1:]):
+        return False
+    if _has(_BIAS, words) or _has(_VECTOR, words[-1:]) or _names_a_norm(words):
+        return True
+    if len(words) == 1 and _has(_WEIGHT, words):
+        if bias_shape is not None:  # A gain has its bias's shape, and a matrix does not.
+            return bias_shape == leaf.shape
+        return _names_a_norm(leaf.module)
+    short = _has(_SHORT, words[:1]) or (_has(_SHORT, words[-1:]) and "lora" not in words)
+    if short and (rank < weight_rank or (flat and weight_rank > 0) or _names_a_norm(leaf.module)):
+        return True
+    return flat and rank > 2  # A class token, or a gain shaped to broadcast.
+
+
+def _is_table(leaf: _Leaf) -> bool:
+    words = leaf.words
+    if words in (("weight",), ("w",)):
+        words = leaf.module
+        if words == ("shared",) or _has(_BIAS, words[-1:]):  # T5's tokens and relative positions.
+            return True
+    return _has(_TABLE, words) and not _has(_LINEAR, words[-1:]) and len(leaf.shape) <= 3
+
+
+def _ancestors(leaf: _Leaf) -> list[tuple[str, ...]]:
+    return [leaf.folder[:depth] for depth in range(len(leaf.folder) + 1)]
+
+
+def _stacks(leaves: Sequence[_Leaf], vectors: Sequence[bool]) -> set[tuple[str, ...]]:
+    """Subtrees of stacked layers: one leading axis, a known vector of rank 2, and a higher rank."""
+    members = collections.defaultdict(list)
+    for leaf, vector in zip(leaves, vectors, strict=True):
+        for folder in _ancestors(leaf):
+            members[folder].append((leaf.shape, vector))
+    return {
+        folder
+        for folder, found in members.items()
+        if len({shape[:1] for shape, _ in found}) == 1
+        and any(vector and len(shape) == 2 for shape, vector in found)
+        and any(len(shape) > 2 for shape, _ in found)
+    }

@@ -1,0 +1,159 @@
+"""One step of a chain: the gradients' way through its members, and the state that results."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from adamw_jax._transforms import inputs
+from adamw_jax._transforms.clip import MAX_SKIPS_IN_A_ROW, Clip, global_norm
+from adamw_jax._transforms.fuse import run_stages
+from adamw_jax._transforms.lr import LearningRate
+from adamw_jax._transforms.pieces import shard_axes
+from adamw_jax._transforms.plan import Plan
+from adamw_jax._transforms.stage import Stage, Step
+from adamw_jax._transforms.state import NOT_FINITE, NOT_MEASURED, State
+from adamw_jax._transforms.tree import PyTree, Tree, dtype_of, is_hole, is_inexact
+
+
+class Sweep:
+    """Stages queue up, and run as one rule when a norm or a foreign member needs their result."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        columns: Sequence[str],
+        grads: PyTree,
+        state: State,
+        params: PyTree,
+        *,
+        whole: bool,
+    ) -> None:
+        self.plan, self.tree, self.state, self.params = plan, plan.tree, state, params
+        self.whole = whole
+        self.step = Step(state.count)
+        self.grads, self.moving = inputs.gradients(plan, grads)
+        self.columns = {f: inputs.Column(self.tree, f, getattr(state, f)) for f in columns}
+        self.stored = {field: column.leaves for field, column in self.columns.items()}
+        for i in self.moving:
+            inputs.check_slots(plan, i, self.stored)
+        specs = next((stage.specs for stage in plan.stages if stage.specs is not None), None)
+        self.axes = shard_axes(self.tree, specs)
+        self.queue: list[Stage] = []
+        self.norms: list[jax.Array] = []
+        self.nonfinite: jax.Array | None = None
+        self.skip: jax.Array | None = None
+
+    def run(
+        self, members: Sequence[Any], extra: dict[str, Any], *, apply: bool
+    ) -> tuple[PyTree, State]:
+        others: list[Any] = []
+        for member in members:
+            if isinstance(member, Clip):
+                self._flush()
+                self._measure(member)
+            if isinstance(member, Stage):
+                self.queue.append(member)
+            else:
+                self._flush()
+                others.append(self._call(member, self.state.others[len(others)], extra))
+        self._flush(last=True, apply=apply)
+
+        new = {field: column.build() for field, column in self.columns.items()}
+        new |= self._scalars()
+        if others:
+            new["others"] = self._unless_skipped(tuple(others), self.state.others)
+        return self._weights() if apply else self._updates(), self.state._replace(**new)
+
+    def _flush(self, *, last: bool = False, apply: bool = False) -> None:
+        if self.queue or apply or (last and self.skip is not None):
+            self.moving = run_stages(
+                self.queue,
+                self.plan,
+                self.step,
+                self.moving,
+                self.stored,
+                self.axes,
+                skip=self.skip,
+                apply=apply,
+            )
+            self.queue = []
+
+    def _measure(self, clip: Clip) -> None:
+        norm = global_norm(list(self.moving.values()), [self.axes[i] for i in self.moving])
+        clip.measure(norm, self.step)
+        self.norms.append(norm.astype(np.float32))
+        if not (self.whole and clip.skip_nonfinite):
+            return
+        bad = ~jnp.isfinite(norm)
+        self.nonfinite = bad if self.nonfinite is None else self.nonfinite | bad
+        self.skip = self.nonfinite & (self.state.skipped_in_a_row < MAX_SKIPS_IN_A_ROW)
+        for field, leaves in self.stored.items():  # Undo the stages that ran before this verdict.
+            before = inputs.Column(self.tree, field, getattr(self.state, field)).leaves
+            for i in self.moving:
+                if leaves[i] is not before[i]:
+                    leaves[i] = self._unless_skipped(leaves[i], before[i])
+
+    def _call(self, tx: optax.GradientTransformationExtraArgs, state: Any, extra: Any) -> Any:
+        updates, new = tx.update(self._updates(), state, self.params, **extra)
+        leaves = self.tree.align(Tree(updates), "a chained transformation's updates", "")
+        self.moving = {i: leaves[i] for i in self.moving if not is_hole(leaves[i])}
+        if jax.tree.structure(new) != jax.tree.structure(state):
+            return new
+        # It may be handed float32 updates for 16-bit weights, and `scan` needs stable dtypes.
+        return jax.tree.map(_keep_float_dtype, new, state)
+
+    def _unless_skipped(self, new: PyTree, old: PyTree) -> PyTree:
+        skip = self.skip
+        return new if skip is None else jax.tree.map(lambda n, o: jnp.where(skip, o, n), new, old)
+
+    def _scalars(self) -> dict[str, Any]:
+        state, float32 = self.state, np.dtype(np.float32)
+        new = {"count": optax.safe_increment(state.count)}
+        rates = [s.learning_rate for s in self.plan.stages if isinstance(s, LearningRate)]
+        if rates:
+            new["last_lr"] = jnp.asarray(math.prod(self.step.rate(r, float32) for r in rates))
+        new = self._unless_skipped(new, {field: getattr(state, field) for field in new})
+        if self.norms:
+            new["grad_norm"] = jnp.where(jnp.isfinite(self.norms[0]), self.norms[0], NOT_FINITE)
+        elif self.whole:
+            new["grad_norm"] = jnp.full_like(state.grad_norm, NOT_MEASURED)
+        if self.skip is not None and self.nonfinite is not None:
+            skipped = self.skip.astype(np.int32)
+            new["skipped"] = state.skipped + skipped
+            new["skipped_in_a_row"] = jnp.where(self.nonfinite, state.skipped_in_a_row + skipped, 0)
+        return new
+
+    def _weights(self) -> PyTree:
+        return self.tree.build(self.moving.get(i, p) for i, p in enumerate(self.tree.leaves))
+
+    def _updates(self) -> PyTree:
+        indices = range(len(self.grads))
+        return self.tree.build(
+            self.moving[i] if i in self.moving else self._rest(i) for i in indices
+        )
+
+    def _rest(self, i: int) -> Any:
+        """The update of a leaf that does not move."""
+        leaf, dtype = self.tree.leaves[i], self.tree.dtypes[i]
+        ends = self.whole or any(isinstance(s, LearningRate) for s in self.plan.stages)
+        if is_hole(leaf):
+            return leaf
+        if (
+            self.grads[i] is None and not ends
+        ):  # Or the next stage in an optax.chain would decay it.
+            return None
+        if is_inexact(dtype):
+            return jnp.full_like(leaf, -0.0, dtype)  # Adding -0 changes nothing, not even a -0.
+        if dtype is None or jnp.issubdtype(dtype, jax.dtypes.extended):
+            return self.grads[i]
+        return jnp.zeros(self.tree.shapes[i], bool if dtype == jax.dtypes.float0 else dtype)
+
+
+def _keep_float_dtype(new: Any, old: Any) -> Any:
+    both_float = is_inexact(dtype_of(new)) and is_inexact(dtype_of(old))
+    return jnp.astype(new, dtype_of(old)) if both_float and dtype_of(new) != dtype_of(old) else new
