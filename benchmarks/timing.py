@@ -58,7 +58,7 @@ def _sample(contender: Contender, steps: int) -> float:
 
 
 def race(contenders: Mapping[str, Contender], rounds: int) -> dict[str, np.ndarray]:
-    """Milliseconds a step. Each round samples every contender once, so that noise hits all alike."""
+    """Milliseconds a step. Each round samples every contender, so that noise hits all alike."""
     steps = {}
     for name, contender in contenders.items():
         _sample(contender, 2)

@@ -38,7 +38,7 @@ def split(tokens: np.ndarray, context: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def batch(tokens: np.ndarray, size: int, context: int, seed: int, step: int) -> np.ndarray:
-    """Random windows. They depend on the seed and the step alone, so a resumed run sees the same."""
+    """Random windows. They depend on the seed and the step alone, so a resume repeats them."""
     windows = _windows(tokens, context)
     return windows[np.random.default_rng([seed, step]).integers(len(windows), size=size)]
 

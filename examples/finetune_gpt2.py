@@ -1,19 +1,19 @@
-"""Fine-tunes a pretrained GPT-2 on a text, in 6 bytes a parameter for weights, gradients and state."""
+"""Fine-tunes a pretrained GPT-2 on a text. Weights, gradients and state take 2 bytes each."""
 
 import argparse
 import sys
 from pathlib import Path
 from typing import Any
 
+import corpus
 import jax
 import numpy as np
+import pretrained
 from tqdm import trange
 
 import adamw_jax as aj
 
-import corpus
 import gpt
-import pretrained
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="distilbert/distilgpt2", help="a model id or a folder")

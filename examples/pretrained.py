@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import safetensors.flax
 from flax import traverse_util
-from tokenizers import Tokenizer
+from tokenizers import CompiledTokenizer, Tokenizer
 
 FILES = ["config.json", "model.safetensors", "tokenizer.json"]
 # What the examples' model computes. A checkpoint that says otherwise would load, and be wrong.
@@ -38,8 +38,8 @@ def fetch(name: str) -> Path:
     return folder
 
 
-def tokenizer(folder: Path) -> Tokenizer:
-    return Tokenizer.from_file(str(folder / "tokenizer.json"))
+def tokenizer(folder: Path) -> CompiledTokenizer:
+    return Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
 
 
 def dimensions(folder: Path) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import sys
 import zlib
 from pathlib import Path
 
+import corpus
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
@@ -15,7 +16,6 @@ from tqdm import trange
 import adamw_jax as aj
 from adamw_jax.linen import TrainState
 
-import corpus
 import gpt
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -1,6 +1,7 @@
 """An elementwise rule, and the flat calling convention that every back end shares."""
 
 import dataclasses
+import enum
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -26,6 +27,14 @@ Rule = Callable[[Any, Arrays, Position], Arrays]
 
 Compiled code is cached by rule, so a rule is hashable and closes over no arrays.
 """
+
+
+class Use(enum.Enum):
+    """What the caller does with a rule's operands and results. It affects speed alone."""
+
+    FINAL = "The results replace the inputs."
+    PROVISIONAL = "As FINAL, but under a `cond` a wrapper may choose between old and new."
+    FUSED = "The results feed the caller's own operations, with which only XLA can fuse the rule."
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,26 +16,25 @@ from jax.interpreters import ad, batching, mlir
 
 from adamw_jax._execution import xla
 from adamw_jax._execution.cpu import lowering
-from adamw_jax._execution.kernel import Arrays, Kernel, Rule, batched
+from adamw_jax._execution.kernel import Arrays, Kernel, Rule, Use, batched
 
 
 def map_leaves(
-    rule: Rule, scalars: Any, leaves: Sequence[Arrays], tags: Sequence[int], *, loop: bool = True
+    rule: Rule, scalars: Any, leaves: Sequence[Arrays], tags: Sequence[int], use: Use
 ) -> list[Arrays]:
     """Applies `rule` to every element of every leaf.
 
     All leaves have the same names and dtypes, and the arrays of one leaf have one shape. `scalars`
     is a tree of arrays that broadcast. An output named as an input may overwrite that input.
-    `loop=False` keeps to XLA, which can fuse the rule with the caller's own operations.
     """
-    kernel, results = _run(rule, scalars, leaves, tuple(tags), summed=False, loop=loop)
+    kernel, results = _run(rule, scalars, leaves, tuple(tags), summed=False, use=use)
     names = [name for name, _ in kernel.outputs]
     return [dict(zip(names, result, strict=True)) for result in batched(results, len(names))]
 
 
 def sum_leaves(rule: Rule, leaves: Sequence[Arrays]) -> Arrays:
     """Totals each float output of `rule` over all elements. The rule must map zeros to zeros."""
-    kernel, totals = _run(rule, (), leaves, (0,) * len(leaves), summed=True, loop=True)
+    kernel, totals = _run(rule, (), leaves, (0,) * len(leaves), summed=True, use=Use.FINAL)
     return {name: total for (name, _), total in zip(kernel.outputs, totals, strict=True)}
 
 
@@ -46,7 +45,7 @@ def _run(
     tags: tuple[int, ...],
     *,
     summed: bool,
-    loop: bool,
+    use: Use,
 ) -> tuple[Kernel, list[jax.Array]]:
     flat_scalars, scalar_tree = jax.tree.flatten(scalars)
     inputs = tuple((name, jax.typeof(x).dtype) for name, x in sorted(leaves[0].items()))
@@ -54,8 +53,9 @@ def _run(
     operands = [*flat_scalars, *(leaf[name] for leaf in leaves for name, _ in inputs)]
     if not _is_local(kernel, operands):
         return kernel, xla.run(*operands, kernel=kernel, tags=tags)
-    loop = _backend() == "auto" and loop and all(s.ndim == 0 for s in flat_scalars)
-    return kernel, _elementwise_p.bind(*operands, kernel=kernel, tags=tags, loop=loop)
+    if _backend() == "xla" or any(s.ndim for s in flat_scalars):
+        use = Use.FUSED
+    return kernel, _elementwise_p.bind(*operands, kernel=kernel, tags=tags, use=use)
 
 
 def _backend() -> str:
@@ -78,7 +78,7 @@ def _is_local(kernel: Kernel, operands: Sequence[jax.Array]) -> bool:
 
 
 def _abstract_eval(*avals: Any, kernel: Kernel, **_: Any) -> list[Any]:
-    _, leaves = kernel.split(avals)
+    leaves = kernel.split(avals)[1]
     models = [leaf[0] for leaf in leaves]
     if kernel.summed:
         sharding = models[0].sharding.update(spec=jax.sharding.PartitionSpec())
@@ -87,32 +87,32 @@ def _abstract_eval(*avals: Any, kernel: Kernel, **_: Any) -> list[Any]:
     return [m.update(dtype=dtype, weak_type=False) for m in models for _, dtype in outputs]
 
 
-@functools.partial(jax.jit, static_argnames=("kernel", "tags", "loop"))
-def _jitted(*operands: jax.Array, kernel: Kernel, tags: tuple[int, ...], loop: bool) -> Any:
-    return _elementwise_p.bind(*operands, kernel=kernel, tags=tags, loop=loop)
+@functools.partial(jax.jit, static_argnames=("kernel", "tags", "use"))
+def _jitted(*operands: jax.Array, kernel: Kernel, tags: tuple[int, ...], use: Use) -> Any:
+    return _elementwise_p.bind(*operands, kernel=kernel, tags=tags, use=use)
 
 
-def _eager(*operands: jax.Array, loop: bool, **params: Any) -> Any:
-    if jax.config.jax_disable_jit:
+def _eager(*operands: jax.Array, use: Use, **params: Any) -> Any:
+    if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
         return xla.run(*operands, **params)
-    return _jitted(*operands, loop=loop, **params)
+    return _jitted(*operands, use=use, **params)
 
 
-def _lower_xla(ctx: mlir.LoweringRuleContext, *operands: Any, loop: bool, **params: Any) -> Any:
+def _lower_xla(ctx: mlir.LoweringRuleContext, *operands: Any, use: Use, **params: Any) -> Any:
     return mlir.lower_fun(functools.partial(xla.run, **params))(ctx, *operands)
 
 
-def _lower_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, loop: bool, **params: Any) -> Any:
-    results = lowering.lower(ctx, operands, **params) if loop else None
-    return results or _lower_xla(ctx, *operands, loop=False, **params)
+def _lower_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, use: Use, **params: Any) -> Any:
+    results = None if use is Use.FUSED else lowering.lower(ctx, operands, use=use, **params)
+    return results or _lower_xla(ctx, *operands, use=use, **params)
 
 
-def _batch(operands: Sequence[Any], axes: Sequence[Any], *, loop: bool, **params: Any) -> Any:
+def _batch(operands: Sequence[Any], axes: Sequence[Any], *, use: Use, **params: Any) -> Any:
     results = jax.vmap(functools.partial(xla.run, **params), tuple(axes))(*operands)
     return results, [0] * len(results)
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, loop: bool, **params: Any) -> Any:
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, use: Use, **params: Any) -> Any:
     # Materialised zero tangents would meet the infinite slope of sqrt at 0, and give NaN.
     moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
 

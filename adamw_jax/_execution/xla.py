@@ -30,7 +30,7 @@ def _run_leaf(
     # Inputs may be sharded differently (ZeRO): work at the finest split, and convert back after.
     finest = max(leaf, key=lambda x: sum(axis is not None for axis in jax.typeof(x).sharding.spec))
     elements = [_typed_like(x, finest) for x in leaf]
-    outputs = kernel(scalars, elements, positions(finest, tag))
+    outputs = kernel(scalars, elements, _positions(finest, tag))
     results = [outputs[name] for name in sorted(outputs)]
     if kernel.summed:
         return [jnp.sum(x) for x in results]
@@ -38,7 +38,7 @@ def _run_leaf(
     return [_typed_like(outputs[name], inputs.get(name, finest)) for name in sorted(outputs)]
 
 
-def positions(leaf: jax.Array, tag: jax.Array) -> Position:
+def _positions(leaf: jax.Array, tag: jax.Array) -> Position:
     """Each element's position. Under `jit` it is the global one, however the leaf is sharded."""
     sharding = jax.typeof(leaf).sharding
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from adamw_jax._transforms.state import NOT_MEASURED, find_states
-from adamw_jax._transforms.tree import PyTree
+from adamw_jax._transforms.tree import PyTree, unboxed
 
 _FIELDS = {
     "step": "count",
@@ -25,10 +25,10 @@ def metrics(state: PyTree) -> dict[str, jax.Array]:
     states = find_states(state)
     if not states:
         raise TypeError(f"This {type(state).__name__} holds no state of an adamw_jax transform.")
-    found = {}
+    found: dict[str, jax.Array] = {}
     for node in states:
         values = {
-            key: jax.tree.leaves(getattr(node, field))[0]  # NNX boxes each array.
+            key: unboxed(getattr(node, field))
             for key, field in _FIELDS.items()
             if field in node._fields
         }

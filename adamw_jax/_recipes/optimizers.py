@@ -65,7 +65,7 @@ def adamw(
         nesterov: Nesterov momentum, as in `optax.nadamw`.
         amsgrad: Divide by the largest v so far, as in PyTorch.
         eps_root: Added to v_hat under the root, for derivatives through a step.
-        mu_dtype: Store the first moment alone in this dtype.
+        mu_dtype: Store the first moment alone in bfloat16 or float16. A wider one changes nothing.
         specs: The parameters' `PartitionSpec`s, where they are local pieces under `pmap` or
             under `shard_map` with `check_vma=False`.
     """

@@ -10,17 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from adamw_jax._execution import Arrays, Position
-from adamw_jax._transforms import checks
+from adamw_jax._transforms import checks, noise
 from adamw_jax._transforms.checks import Number, known
 from adamw_jax._transforms.floats import at_least, at_most
 from adamw_jax._transforms.formats import MOMENTS, Format
 from adamw_jax._transforms.groups import Group, setting
-from adamw_jax._transforms.stage import Op, Scalars, Slot, Stage, Step, is_zero, scalar, times
+from adamw_jax._transforms.stage import Bound, Scalars, Slot, Stage, Step, is_zero, scalar, times
 from adamw_jax._transforms.tree import Tree
 
 
 @dataclasses.dataclass(frozen=True)
-class AdamOp:
+class Accumulate:
     format: Format
 
     def __call__(self, x: Arrays, s: Scalars, at: Position) -> Arrays:
@@ -35,18 +35,24 @@ class AdamOp:
         if self.format.amsgrad:
             v = new["nu_max"] = jnp.maximum(old["nu_max"].astype(v.dtype), v)
 
-        m_hat = times(s["m_scale"], m)
-        if "g_scale" in s:  # Nesterov
-            m_hat += times(s["g_scale"], g)
-        if "eps_root" in s:
-            v += s["eps_root"]
-        root_v_hat = jnp.sqrt(v) * s["root_scale"]
-        update = m_hat / (root_v_hat + s["eps"]).astype(g.dtype)
-        return {"update": update, **self.format.encode(new, s.get("key", ()), at)}
+        stored = self.format.encode(new, lambda quantity: noise.draw(s["key"], at, quantity))
+        return stored | {"m": m, "v": v} if self.format.is_rounded else stored
+
+
+def _direction(x: Arrays, s: Scalars, at: Position) -> Arrays:
+    """From the fresh moments, which are the stored ones unless those are rounded."""
+    m, v = (x["m"], x["v"]) if "m" in x else (x["mu"], x.get("nu_max", x["nu"]))
+    m_hat = times(s["m_scale"], m)
+    if "g_scale" in s:  # Nesterov
+        m_hat += times(s["g_scale"], _squarable(x["update"]))
+    if "eps_root" in s:
+        v += s["eps_root"]
+    root_v_hat = jnp.sqrt(v) * s["root_scale"]
+    return {"update": m_hat / (root_v_hat + s["eps"]).astype(m.dtype)}
 
 
 def _squarable(g: jax.Array) -> jax.Array:
-    """Caps a finite gradient whose square would overflow. Capping v alone would inflate m / root."""
+    """Caps a finite gradient whose square would overflow. Capping v alone would inflate steps."""
     if jnp.iscomplexobj(g):
         return jax.lax.complex(_squarable(g.real), _squarable(g.imag))
     limit = 2.0 ** (jnp.finfo(g.dtype).maxexp // 2 - 1)
@@ -80,8 +86,11 @@ class Adam(Stage):
         checks.check_choice("moments", self.moments, MOMENTS)
         checks.check_seed(self.seed)
         if self.mu_dtype is not None:
-            name = jax.dtypes.canonicalize_dtype(self.mu_dtype).name
-            checks.check_choice("mu_dtype", name, ("float32", "bfloat16", "float16"))
+            name, wide = (
+                jnp.dtype(self.mu_dtype).name,
+                ("float32", "float64", "complex64", "complex128"),
+            )
+            checks.check_choice("mu_dtype", name, ("bfloat16", "float16", *wide))
             if self.moments not in ("float32", name):
                 raise ValueError(
                     f"mu_dtype={name} conflicts with moments={self.moments!r}, which sets the "
@@ -113,50 +122,44 @@ class Adam(Stage):
         mu_dtype = jnp.dtype(self.mu_dtype).name if narrow and moments == "float32" else None
         return Format(moments, mu_dtype, bool(self.amsgrad))
 
-    def _field(self, slot: str, format_: Format) -> str:
-        """The state's marker names the optimizer's own format. A group's shows in the field."""
-        return slot if format_ == self.format(None) else f"{slot}_{format_.name}"
-
     def fields(self) -> tuple[str, ...]:
         formats = {self.format(group) for group in self._live_groups()}
-        return tuple(sorted(self._field(slot, f) for f in formats for slot in f.slots))
+        return tuple(sorted(f.field(slot, self.format(None)) for f in formats for slot in f.slots))
 
     def choose(self, tree: Tree, groups: Sequence[Group | None]) -> list[tuple[Group | None]]:
         for i in tree.floats:
             group = groups[i]
-            if tree.dtypes[i].kind == "c" and self.format(group).is_rounded:
-                if group is None or not group.frozen:
-                    raise ValueError(
-                        f"{tree.label(i)} is complex, so its moments cannot be stored as "
-                        f"{self.format(group).name}. Put it in a Group with moments='float32'."
-                    )
+            trained = group is None or not group.frozen
+            if tree.dtypes[i].kind == "c" and trained and self.format(group).is_rounded:
+                raise ValueError(
+                    f"{tree.label(i)} is complex, so its moments cannot be stored as "
+                    f"{self.format(group).name}. Put it in a Group with moments='float32'."
+                )
         return [(group,) for group in groups]
 
     def slots(self, choice: tuple[Group | None], dtype: np.dtype) -> dict[str, Slot]:
         f = self.format(choice[0])
-        return {slot: Slot(self._field(slot, f), f.dtype(slot, dtype)) for slot in f.slots}
+        return {
+            slot: Slot(f.field(slot, self.format(None)), f.dtype(slot, dtype)) for slot in f.slots
+        }
 
     def bind(
         self, choice: tuple[Group | None], step: Step, dtype: np.dtype, shard_axes: tuple[str, ...]
-    ) -> tuple[Op, Scalars]:
+    ) -> list[Bound]:
         b1, b2, eps = (setting(self, choice[0], name) for name in ("b1", "b2", "eps"))
-        s = step.once((self, id(b1), id(b2), dtype), lambda: self._scalars(b1, b2, step, dtype))
-        s = s | {"eps": scalar(eps, dtype)}
         format_ = self.format(choice[0])
+        rates: Scalars = {"1-b1": scalar(1 - b1, dtype), "1-b2": scalar(1 - b2, dtype)}
         if format_.is_rounded:
-            s["key"] = step.key(self.seed, shard_axes)
-        return AdamOp(format_), s
+            rates["key"] = step.key(self.seed, shard_axes)
+        s = step.once((self, id(b1), id(b2), dtype), lambda: self._corrections(b1, b2, step, dtype))
+        return [(Accumulate(format_), rates), (_direction, s | {"eps": scalar(eps, dtype)})]
 
-    def _scalars(self, b1: Number, b2: Number, step: Step, dtype: np.dtype) -> Scalars:
+    def _corrections(self, b1: Number, b2: Number, step: Step, dtype: np.dtype) -> Scalars:
         t = step.count.astype(dtype) + 1
-        s = {
-            "1-b1": scalar(1 - b1, dtype),
-            "1-b2": scalar(1 - b2, dtype),
-            "root_scale": 1 / jnp.sqrt(_unfilled(b2, t)),
-        }
+        s = {"root_scale": 1 / jnp.sqrt(_unfilled(b2, t))}
         if self.nesterov:
             s["m_scale"] = scalar(b1, dtype) / _unfilled(b1, t + 1)
-            s["g_scale"] = s["1-b1"] / _unfilled(b1, t)
+            s["g_scale"] = scalar(1 - b1, dtype) / _unfilled(b1, t)
         else:
             s["m_scale"] = 1 / _unfilled(b1, t)
         if not is_zero(self.eps_root):  # It is added to v_hat, so here to v at v's scale.

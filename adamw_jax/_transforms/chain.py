@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from adamw_jax._transforms import inputs
@@ -16,9 +17,16 @@ from adamw_jax._transforms.lr import LearningRate
 from adamw_jax._transforms.plan import Plan
 from adamw_jax._transforms.rounding import Rounding
 from adamw_jax._transforms.stage import Stage
-from adamw_jax._transforms.state import MARKER, NOT_MEASURED, State, make_state, zeros_like
+from adamw_jax._transforms.state import (
+    MARKER,
+    NOT_MEASURED,
+    NotStored,
+    State,
+    make_state,
+    zeros_like,
+)
 from adamw_jax._transforms.sweep import Sweep
-from adamw_jax._transforms.tree import HOLE, PyTree, Tree
+from adamw_jax._transforms.tree import PyTree, Tree, is_hole
 
 Member: TypeAlias = Stage | optax.GradientTransformationExtraArgs
 
@@ -62,15 +70,15 @@ class Chain:
         return owner if isinstance(owner, Chain) and tx.init == owner.init else None
 
     @functools.cached_property
-    def _scalars(self) -> dict[str, tuple[float, type]]:
+    def _scalars(self) -> dict[str, np.generic]:
         """The scalar fields after `count`, with their first values."""
-        scalars: dict[str, tuple[float, type]] = {}
+        scalars: dict[str, np.generic] = {}
         if self.has(LearningRate):
-            scalars["last_lr"] = 0, jnp.float32
+            scalars["last_lr"] = np.float32(0)
         if self.whole or self.has(Clip):
-            scalars["grad_norm"] = 0 if self.has(Clip) else NOT_MEASURED, jnp.float32
+            scalars["grad_norm"] = np.float32(0 if self.has(Clip) else NOT_MEASURED)
         if self.whole:
-            scalars |= {"skipped": (0, jnp.int32), "skipped_in_a_row": (0, jnp.int32)}
+            scalars |= {"skipped": np.int32(0), "skipped_in_a_row": np.int32(0)}
         return scalars
 
     def init(self, params: PyTree) -> State:
@@ -78,17 +86,17 @@ class Chain:
         plan = Plan(self.stages, tree)
         _recorded.get([]).append(plan)
         columns = {
-            field: [None if leaf is None else HOLE for leaf in tree.leaves]
+            field: [leaf if is_hole(leaf) else NotStored() for leaf in tree.leaves]
             for field in self.columns
         }
         for i in plan.trained:
             for field, dtype in plan.slots(i).values():
                 columns[field][i] = zeros_like(tree.leaves[i], dtype)
-        fields = {"count": jnp.zeros((), jnp.int32)}
+        fields = {"count": jnp.asarray(np.int32(0))}
         fields |= {field: tree.build(leaves) for field, leaves in columns.items()}
-        fields |= {field: jnp.full((), *first) for field, first in self._scalars.items()}
+        fields |= {field: jnp.asarray(first) for field, first in self._scalars.items()}
         # Its width tells an `update` without params that there are 16-bit weights to round.
-        fields[self.marker] = jnp.ones((), jnp.int16 if plan.has_16_bit_weights else jnp.int32)
+        fields[self.marker] = jnp.asarray(np.int16(1) if plan.has_16_bit_weights else np.int32(1))
         others = {"others": tuple(tx.init(params) for tx in self.others)} if self.others else {}
         return make_state(fields | others)
 

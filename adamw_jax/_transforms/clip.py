@@ -12,7 +12,7 @@ from adamw_jax._execution import Arrays, Position, sum_leaves
 from adamw_jax._transforms import checks
 from adamw_jax._transforms.checks import Number
 from adamw_jax._transforms.groups import Group
-from adamw_jax._transforms.stage import Op, Scalars, Stage, Step, scalar, scale
+from adamw_jax._transforms.stage import Bound, Stage, Step, scalar, scale
 from adamw_jax._transforms.tree import Tree, dtype_of, real_dtype, working_dtype
 
 MAX_SKIPS_IN_A_ROW = 100
@@ -74,5 +74,5 @@ class Clip(Stage):
 
     def bind(
         self, choice: bool, step: Step, dtype: np.dtype, shard_axes: tuple[str, ...]
-    ) -> tuple[Op, Scalars]:
-        return scale, {"factor": step.clip_factors[self].astype(dtype)}
+    ) -> list[Bound]:
+        return [(scale, {"factor": step.clip_factors[self].astype(dtype)})]

@@ -10,7 +10,7 @@ from adamw_jax._transforms import checks
 from adamw_jax._transforms.checks import NumberOrSchedule
 from adamw_jax._transforms.groups import Group, setting
 from adamw_jax._transforms.selectors import Selector
-from adamw_jax._transforms.stage import Op, Scalars, Stage, Step, is_zero, times
+from adamw_jax._transforms.stage import Bound, Scalars, Stage, Step, is_zero, times
 from adamw_jax._transforms.tree import Tree
 
 
@@ -50,5 +50,5 @@ class Decay(Stage):
 
     def bind(
         self, choice: tuple[Group | None], step: Step, dtype: np.dtype, shard_axes: tuple[str, ...]
-    ) -> tuple[Op, Scalars]:
-        return _add_decay, {"decay": step.rate(setting(self, choice[0], "weight_decay"), dtype)}
+    ) -> list[Bound]:
+        return [(_add_decay, {"decay": step.rate(setting(self, choice[0], "weight_decay"), dtype)})]

@@ -1,6 +1,7 @@
 """The public transforms."""
 
 from collections.abc import Iterable
+from typing import TypeAlias
 
 import jax
 import optax
@@ -19,7 +20,7 @@ from adamw_jax._transforms.selectors import matrices
 from adamw_jax._transforms.stage import Stage
 from adamw_jax._transforms.tree import PyTree
 
-Transformation = optax.GradientTransformationExtraArgs
+Transformation: TypeAlias = optax.GradientTransformationExtraArgs
 
 
 def scale_by_adam(

@@ -9,7 +9,7 @@ import numpy as np
 from adamw_jax._transforms import checks
 from adamw_jax._transforms.checks import NumberOrSchedule
 from adamw_jax._transforms.groups import Group
-from adamw_jax._transforms.stage import Op, Scalars, Stage, Step, scalar, scale
+from adamw_jax._transforms.stage import Bound, Stage, Step, scalar, scale
 from adamw_jax._transforms.tree import Tree
 
 Choice = tuple[Group | None, tuple[int, ...]]
@@ -33,13 +33,13 @@ class LearningRate(Stage):
 
     def bind(
         self, choice: Choice, step: Step, dtype: np.dtype, shard_axes: tuple[str, ...]
-    ) -> tuple[Op, Scalars]:
+    ) -> list[Bound]:
         group, shape = choice
         factor = step.once((self, dtype), lambda: -step.rate(self.learning_rate, dtype))
         if group is not None:
             lr_scale = scalar(group.lr_scale, dtype)
             factor = factor * (jnp.reshape(lr_scale, shape) if lr_scale.ndim else lr_scale)
-        return scale, {"factor": factor}
+        return [(scale, {"factor": factor})]
 
 
 def _aligned(shape: tuple[int, ...], tree: Tree, i: int) -> tuple[int, ...]:

@@ -35,7 +35,7 @@ def leaf_tag(name: str) -> int:
 def step_key(seed: Number, count: jax.Array, shard_axes: Sequence[str] = ()) -> Key:
     """Local pieces of one leaf have the same indices, so their place on the mesh goes in too."""
     if isinstance(seed, int):
-        seed = np.uint32((seed ^ seed >> 32) % 2**32)
+        seed = np.uint32(seed % 2**32)
     first = _mix(_mix(jnp.asarray(seed).astype(np.uint32) + _GOLDEN) + count.astype(np.uint32))
     for axis in shard_axes:
         first = _mix(first + _GOLDEN * (jax.lax.axis_index(axis).astype(np.uint32) + 1))

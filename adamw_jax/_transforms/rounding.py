@@ -12,7 +12,7 @@ from adamw_jax._execution import Arrays, Position
 from adamw_jax._transforms import checks, floats, noise
 from adamw_jax._transforms.checks import Number
 from adamw_jax._transforms.groups import Group
-from adamw_jax._transforms.stage import Op, Scalars, Slot, Stage, Step
+from adamw_jax._transforms.stage import Bound, Scalars, Slot, Stage, Step
 from adamw_jax._transforms.tree import Tree, working_dtype
 
 RoundingName = Literal["stochastic", "compensated", "nearest"]
@@ -41,13 +41,12 @@ def _compensated(x: Arrays, s: Scalars, at: Position) -> Arrays:
 def _difference(new: jax.Array, p: jax.Array) -> jax.Array:
     """The update that takes `p` to `new`: exactly, unless the step is large beside the weight."""
     a, b = new.astype(np.float32), p.astype(np.float32)
-    difference = jnp.where(a == b, -0.0, a - b)  # Adding -0 changes nothing, not even a -0.
-    if p.dtype == jnp.bfloat16:  # One instruction on most hardware, and XLA does not drop it.
-        return jax.lax.reduce_precision(difference, exponent_bits=8, mantissa_bits=7).astype(
-            p.dtype
-        )
-    # Rounding a tie up here would land past the largest float16.
-    difference = jnp.where(jnp.abs(a) == 65504, difference * (1 - 2**-20), difference)
+    difference = -(b - a)  # So that no change is -0, whose addition keeps even a weight of -0.
+    # An infinite weight stays so. And a tie, rounded up, would land past the largest finite one.
+    at_the_edge = jnp.where(a == b, -0.0, difference * (1 - 2**-20))
+    difference = jnp.where(jnp.abs(a) >= float(jnp.finfo(p.dtype).max), at_the_edge, difference)
+    if p.dtype == jnp.bfloat16:  # Cheaper than `nearest`, and XLA does not drop this either.
+        return jax.lax.reduce_precision(difference, 8, 7).astype(p.dtype)
     return floats.nearest(difference, p.dtype)
 
 
@@ -103,9 +102,9 @@ class Rounding(Stage):
 
     def bind(
         self, choice: bool, step: Step, dtype: np.dtype, shard_axes: tuple[str, ...]
-    ) -> tuple[Op, Scalars]:
+    ) -> list[Bound]:
         random = self.rounding == "stochastic"
-        return _OPS[self.rounding], {"key": step.key(self.seed, shard_axes)} if random else {}
+        return [(_OPS[self.rounding], {"key": step.key(self.seed, shard_axes)} if random else {})]
 
 
 def add_update(weight: jax.Array, update: jax.Array) -> jax.Array:

@@ -16,10 +16,13 @@ from adamw_jax._transforms.tree import PyTree, Tree
 
 Scalars = dict[str, Any]
 Op = Callable[[Arrays, Scalars, Position], Arrays]
-"""An elementwise rule. It reads `update`, `weight` and its slots, and returns those it changes.
+"""An elementwise rule. It reads `update`, `weight` and its slots, and returns what it changes.
 
 It is hashable and holds no numbers, so that one compiled loop serves all hyperparameters.
 """
+
+
+Bound = tuple[Op, Scalars]
 
 
 class Slot(NamedTuple):
@@ -84,8 +87,8 @@ class Stage:
 
     def bind(
         self, choice: Any, step: Step, dtype: np.dtype, shard_axes: tuple[str, ...]
-    ) -> tuple[Op, Scalars]:
-        """The op and this step's scalars, of the real dtype `dtype`."""
+    ) -> list[Bound]:
+        """The ops, each with this step's scalars, of the real dtype `dtype`."""
         raise NotImplementedError
 
     def reads_weight(self, choice: Any) -> bool:

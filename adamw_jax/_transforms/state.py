@@ -7,11 +7,12 @@ keys. Hence a state has just the fields that its options call for, and a marker 
 import collections
 import functools
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from adamw_jax._transforms.tree import PyTree
 
@@ -38,6 +39,19 @@ class State(tuple[Any, ...]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return make_state, (self._asdict(),)
+
+
+class _OneKey(NamedTuple):
+    not_stored: None = None
+
+
+class NotStored(_OneKey, optax.MaskedNode):
+    """Stands for a leaf that has nothing in this field.
+
+    It has a key, as Orbax would silently restore a plain `MaskedNode` in place of an array.
+    """
+
+    __slots__ = ()
 
 
 def make_state(fields: Mapping[str, Any]) -> State:

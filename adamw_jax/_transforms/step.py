@@ -1,16 +1,17 @@
 """`step`: an update and its application, as one compiled program."""
 
-import inspect
+import types
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import optax
+from jax.sharding import NamedSharding
 
 from adamw_jax._transforms.chain import Chain
 from adamw_jax._transforms.rounding import add_update
-from adamw_jax._transforms.tree import PyTree, Tree, dtype_of, is_hole
+from adamw_jax._transforms.tree import PyTree, Tree, is_hole
 
 # Weak, so that an optimizer's programs are freed with it.
 _programs: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
@@ -35,49 +36,77 @@ def step(
             Inside `jit` it does nothing: donate the arguments of that function.
         **extra: Passed on to `tx.update`.
     """
-    if not callable(getattr(tx, "update", None)) or not hasattr(tx, "init"):
+    if not (hasattr(tx, "init") and hasattr(tx, "update")):
         raise TypeError(f"tx is a {type(tx).__name__}: call step(tx, grads, state, params).")
     if params is None:
         raise ValueError("params is None: call step(tx, grads, state, params).")
     # Functions and strings, such as a line search's `value_fn`, cannot be arguments of a program.
-    static = tuple(
-        (name, value)
-        for name, value in extra.items()
-        if any(dtype_of(leaf) is None for leaf in jax.tree.leaves(value))
+    static = {k: v for k, v in extra.items() if any(d is None for d in Tree(v, None).dtypes)}
+    arrays = {k: v for k, v in extra.items() if k not in static}
+    program = _program(tx.update, donate)
+    return program(grads, params, state, arrays, tuple(static.items()), _placement(params))
+
+
+def _placement(params: PyTree) -> tuple[NamedSharding | None, ...]:
+    """The shardings to keep. Left to itself, XLA would give the weights those of a ZeRO state."""
+    if jax.device_count() == 1:
+        return ()
+    leaves = jax.tree.leaves(params, is_hole)
+    found = (
+        None if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None) for x in leaves
     )
-    arrays = {name: value for name, value in extra.items() if name not in dict(static)}
-    return _program(tx.update, donate)(grads, state, params, arrays, static)
+    return tuple(
+        s if isinstance(s, NamedSharding) and s.mesh.abstract_mesh.are_all_axes_auto else None
+        for s in found
+    )
 
 
 def _program(update: Callable[..., Any], donate: bool) -> Callable[..., Any]:
-    is_method = inspect.ismethod(update)
-    owner, function = (update.__self__, update.__func__) if is_method else (update, None)  # type: ignore[attr-defined]
+    reference: Any
+    if isinstance(update, types.MethodType):  # A bound method is made anew at each access.
+        owner, key, reference = update.__self__, update.__func__, weakref.WeakMethod(update)
+    else:
+        owner, key, reference = update, _step, weakref.ref(update)
     programs = _programs.setdefault(owner, {})
-    if (function, donate) not in programs:
-        reference: Any = weakref.WeakMethod(update) if is_method else weakref.ref(update)
+    if (key, donate) not in programs:
 
-        def adamw_jax_step(grads: Any, state: Any, params: Any, arrays: Any, static: Any) -> Any:
-            return _step(reference(), grads, state, params, arrays | dict(static))
+        def adamw_jax_step(*args: Any) -> Any:
+            return _step(reference(), *args)
 
-        programs[function, donate] = jax.jit(
-            adamw_jax_step, static_argnums=4, donate_argnums=(1, 2) if donate else (), inline=True
+        donated = (1, 2) if donate else ()
+        programs[key, donate] = jax.jit(
+            adamw_jax_step, static_argnums=(4, 5), donate_argnums=donated, inline=True
         )
-    return programs[function, donate]
+    return programs[key, donate]
 
 
 def _step(
-    update: Callable[..., Any], grads: PyTree, state: Any, params: PyTree, extra: dict[str, Any]
+    update: Callable[..., Any],
+    grads: PyTree,
+    params: PyTree,  # In the order of the results, which is how JAX pairs donated buffers.
+    state: Any,
+    arrays: dict[str, Any],
+    static: tuple[tuple[str, Any], ...],
+    placement: tuple[NamedSharding | None, ...],
 ) -> tuple[PyTree, PyTree]:
-    owner = getattr(update, "__self__", None)
+    owner, extra = getattr(update, "__self__", None), arrays | dict(static)
     if isinstance(owner, Chain):
-        return owner.advance(grads, state, params, extra, apply=True)
-    updates, state = update(grads, state, params, **extra)
+        params, state = owner.advance(grads, state, params, extra, apply=True)
+    else:
+        updates, state = update(grads, state, params, **extra)
+        params = _apply_updates(params, updates)
+    if any(placement):
+        tree = Tree(params)
+        pairs = zip(tree.leaves, placement, strict=True)
+        params = tree.build(jax.lax.with_sharding_constraint(p, s) if s else p for p, s in pairs)
+    return params, state
+
+
+def _apply_updates(params: PyTree, updates: PyTree) -> PyTree:
+    """Unlike Optax's, it leaves alone integers, keys and leaves whose update is None."""
     tree = Tree(params)
-    aligned = tree.align(
-        Tree(updates), "the updates", "Give the gradients the structure of params."
-    )
-    leaves = list(tree.leaves)
-    for i in tree.floats:
-        if not is_hole(aligned[i]):
-            leaves[i] = add_update(leaves[i], aligned[i])
-    return tree.build(leaves), state
+    aligned = tree.align(Tree(updates), "the updates", "Give the gradients the params' structure.")
+    new = {
+        i: add_update(tree.leaves[i], aligned[i]) for i in tree.floats if not is_hole(aligned[i])
+    }
+    return tree.build(new.get(i, p) for i, p in enumerate(tree.leaves))

@@ -80,6 +80,7 @@ class Sweep:
                 self.axes,
                 skip=self.skip,
                 apply=apply,
+                whole=self.whole,
             )
             self.queue = []
 
@@ -102,7 +103,7 @@ class Sweep:
         updates, new = tx.update(self._updates(), state, self.params, **extra)
         leaves = self.tree.align(Tree(updates), "a chained transformation's updates", "")
         self.moving = {i: leaves[i] for i in self.moving if not is_hole(leaves[i])}
-        if jax.tree.structure(new) != jax.tree.structure(state):
+        if Tree(new).treedef != Tree(state).treedef:
             return new
         # It may be handed float32 updates for 16-bit weights, and `scan` needs stable dtypes.
         return jax.tree.map(_keep_float_dtype, new, state)

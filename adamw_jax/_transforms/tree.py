@@ -12,13 +12,16 @@ import numpy as np
 import optax
 
 PyTree: TypeAlias = Any
-HOLE = optax.MaskedNode()
-"""Stands in the state for a leaf that has nothing stored there."""
 _BOXED = jax.tree_util.GetAttrKey("value")
 
 
 def is_hole(x: Any) -> bool:
     return x is None or isinstance(x, optax.MaskedNode)
+
+
+def unboxed(x: Any) -> Any:
+    """The array in a box. An NNX optimizer puts each scalar of the state in one."""
+    return jax.tree.leaves(x)[0]
 
 
 def dtype_of(x: Any) -> Any:
@@ -49,6 +52,7 @@ class Tree:
     def __init__(self, tree: PyTree, is_leaf: Any = is_hole) -> None:
         self.tree = tree
         self._is_leaf = is_leaf
+        self.treedef: Any
         self.leaves, self.treedef = jax.tree.flatten(tree, is_leaf)
 
     @functools.cached_property

@@ -40,7 +40,8 @@ class Unsupported(Exception):
 
 def layout(struct: str) -> tuple[dict[str, int], int]:
     """The byte offset of each field (`outer.inner` for nested ones), and the struct's size."""
-    offsets, end = {}, 0
+    offsets: dict[str, int] = {}
+    end = 0
     for field in STRUCTS[struct].split():
         name, _, kind = field.partition(":")
         inner, size = layout(kind) if kind in STRUCTS else ({}, 4 if kind else 8)

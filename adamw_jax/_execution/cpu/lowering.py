@@ -1,51 +1,64 @@
 """Lowers a kernel to calls of its CPU loop, where the program allows it."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.interpreters import mlir
+from jax.sharding import PartitionSpec
 
 from adamw_jax._execution.cpu import build, runtime
-from adamw_jax._execution.kernel import Kernel, batched
+from adamw_jax._execution.cpu.donation import Donations
+from adamw_jax._execution.kernel import Kernel, Use
 
 LEAVES_PER_CALL = 64
 """A call costs about as much as a small leaf; XLA's compile time grows faster than its operands."""
+ELEMENTS_PER_UNALIASED_CALL = 1 << 18
+"""Results that do not overwrite their inputs are temporaries, and small calls share their space."""
+
+Typed = tuple[Any, Any]
+"""An MLIR value and its abstract value."""
 
 
 def lower(
-    ctx: mlir.LoweringRuleContext, operands: Sequence[Any], *, kernel: Kernel, tags: Sequence[int]
+    ctx: mlir.LoweringRuleContext,
+    operands: Sequence[Any],
+    *,
+    kernel: Kernel,
+    tags: Sequence[int],
+    use: Use,
 ) -> list[Any] | None:
     """The kernel's results as MLIR values, or None if plain XLA must run it."""
     target = build.target(kernel) if _runs_here_unpartitioned(ctx) else None
     if target is None:
         return None
-    scalars, leaves = kernel.split(list(zip(operands, ctx.avals_in, strict=True)))
-    results: list[tuple[Any, Any]] = []
-    for batch, batch_tags in zip(
-        batched(leaves, LEAVES_PER_CALL), batched(tags, LEAVES_PER_CALL), strict=True
-    ):
-        args = [*scalars, *(x for leaf in batch for x in leaf)]
-        table = runtime.table([leaf[0][1].size for leaf in batch], batch_tags)
-        if kernel.summed:
+    typed: list[Typed] = list(zip(operands, ctx.avals_in, strict=True))
+    scalars, leaves = kernel.split(typed)
+    sizes, width = [leaf[0][1].size for leaf in leaves], len(kernel.outputs)
+    in_place = not (use is Use.PROVISIONAL and _is_under_cond())
+    donations = Donations(ctx.module_context.module)
+    results: list[Typed] = []
+    for part in _calls(sizes, math.inf if in_place else ELEMENTS_PER_UNALIASED_CALL):
+        args = [*scalars, *(x for leaf in leaves[part] for x in leaf)]
+        table = runtime.table(sizes[part], tags[part])
+        if kernel.summed:  # The loop adds to one vector of partial sums for each chunk.
+            sharding = ctx.avals_out[0].sharding.update(spec=PartitionSpec(None, None))
             shape = (int(table[0]), target.lanes)
-            sharding = ctx.avals_out[0].sharding
             avals = [aval.update(shape=shape, sharding=sharding) for aval in ctx.avals_out]
-            zeros = _call_jax(
-                ctx, lambda a=avals: [jnp.zeros(x.shape, x.dtype) for x in a], [], avals
+            aliases = {len(args) + j: j for j in range(width)}
+            args += zip(
+                _call_jax(ctx, functools.partial(_zeros, avals), [], avals), avals, strict=True
             )
-            aliases = {len(args) + j: j for j in range(len(avals))}
-            args += zip(zeros, avals, strict=True)
         else:
-            width = len(kernel.outputs)
-            avals = ctx.avals_out[len(results) : len(results) + width * len(batch)]
+            avals = ctx.avals_out[part.start * width : part.stop * width]
             aliases = {
                 len(scalars) + i * len(leaf) + source: i * width + result
-                for i, leaf in enumerate(batch)
-                for result, source in kernel.replaces.items()
-                if not _is_borrowed(leaf[source][0])
+                for i, leaf in enumerate(leaves[part] if in_place else ())
+                for source, result in donations.pairs(kernel, [x for x, _ in leaf]).items()
             }
         call = jax.ffi.ffi_lowering(target.name, operand_output_aliases=aliases)
         values = call(_with_types(ctx, args, avals), *(x for x, _ in args), table=table)
@@ -54,10 +67,26 @@ def lower(
         return [value for value, _ in results]
 
     def totals(*partials: jax.Array) -> list[jax.Array]:
-        width = len(kernel.outputs)
         return [jnp.concatenate(partials[j::width]).sum() for j in range(width)]
 
     return _call_jax(ctx, totals, results, ctx.avals_out)
+
+
+def _calls(sizes: Sequence[int], max_elements: float) -> Iterator[slice]:
+    start = elements = 0
+    for end, size in enumerate(sizes, 1):
+        elements += size
+        if end - start == LEAVES_PER_CALL or elements >= max_elements or end == len(sizes):
+            yield slice(start, end)
+            start, elements = end, 0
+
+
+def _is_under_cond() -> bool:
+    return mlir.ir.InsertionPoint.current.block.owner.operation.name == "stablehlo.case"
+
+
+def _zeros(avals: Sequence[Any]) -> list[jax.Array]:
+    return [jnp.zeros(aval.shape, aval.dtype) for aval in avals]
 
 
 def _runs_here_unpartitioned(ctx: mlir.LoweringRuleContext) -> bool:
@@ -71,31 +100,14 @@ def _runs_here_unpartitioned(ctx: mlir.LoweringRuleContext) -> bool:
     return axes.num_devices == 1
 
 
-def _is_borrowed(value: Any) -> bool:
-    """Whether `value` is an argument of the whole program that its caller did not donate.
-
-    To overwrite one, XLA would copy it first; writing to a fresh buffer saves that pass.
-    The answer affects speed alone: XLA keeps the program right either way.
-    """
-    if not isinstance(value.owner, mlir.ir.Block):
-        return False
-    function = value.owner.owner.operation.attributes
-    if "sym_name" not in function or function["sym_name"].value != "main":
-        return False
-    if "arg_attrs" not in function:
-        return True
-    attributes = function["arg_attrs"][mlir.ir.BlockArgument(value).arg_number]
-    return "tf.aliasing_output" not in attributes and "jax.buffer_donor" not in attributes
-
-
 def _with_types(
-    ctx: mlir.LoweringRuleContext, args: Sequence[tuple[Any, Any]], avals_out: Sequence[Any]
+    ctx: mlir.LoweringRuleContext, args: Sequence[Typed], avals_out: Sequence[Any]
 ) -> mlir.LoweringRuleContext:
     avals_in = [aval for _, aval in args]
     return dataclasses.replace(ctx, avals_in=avals_in, avals_out=avals_out, tokens_out=None)
 
 
 def _call_jax(
-    ctx: mlir.LoweringRuleContext, function: Any, args: Sequence[tuple[Any, Any]], avals: Any
+    ctx: mlir.LoweringRuleContext, function: Any, args: Sequence[Typed], avals: Any
 ) -> list[Any]:
     return mlir.lower_fun(function)(_with_types(ctx, args, avals), *(x for x, _ in args))

@@ -1,0 +1,141 @@
+"""Moves a run between optimizers: from Optax, to Optax, and between storage formats."""
+
+import collections
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from adamw_jax._execution import Arrays
+from adamw_jax._recipes import moments
+from adamw_jax._transforms.state import MARKER, State
+from adamw_jax._transforms.tree import PyTree, Tree, is_hole, nearest, unboxed
+
+
+def convert_state(tx: optax.GradientTransformation, state: PyTree, params: PyTree) -> PyTree:
+    """Returns a state for `tx` that goes on from `state`, which is another optimizer's.
+
+    The count and the moments are carried, rounded to nearest where the new format is narrower.
+    So is the state of each wrapper or transformation that both optimizers have.
+    """
+    count, trees = moments.read(state)
+    return fill(tx.init(params), count, moments.by_path(trees), params, state)
+
+
+def from_optax(tx: optax.GradientTransformation, optax_state: PyTree, params: PyTree) -> PyTree:
+    """Returns a state for `tx` that goes on from that of `optax.adamw` or `optax.adam`.
+
+    Optax's state does not hold its hyperparameters, so give `tx` the same ones yourself.
+    """
+    return convert_state(tx, optax_state, params)
+
+
+def to_optax(optax_tx: optax.GradientTransformation, state: PyTree, params: PyTree) -> PyTree:
+    """Returns a state for `optax_tx`, an Optax Adam in any wrappers, that goes on from `state`."""
+    return convert_state(optax_tx, state, params)
+
+
+def fill(
+    fresh: PyTree, count: Any, saved: Mapping[str, Arrays], params: PyTree, old: PyTree = None
+) -> PyTree:
+    """Gives a fresh state the count and moments, and whatever else of `old` it has a place for."""
+    if not moments.adam_nodes(fresh):
+        raise TypeError("tx holds no Adam, so it has no place for the moments.")
+    tree = Tree(params)
+    for name in saved.keys() - set(tree.names):
+        raise ValueError(
+            f"The saved state has moments for {name!r}, which is no parameter."
+            f"{nearest(name, tree.names)}"
+        )
+    unpaired: dict[type, collections.deque[Any]] = collections.defaultdict(collections.deque)
+    for node in _nodes(old):
+        unpaired[_kind(node)].append(node)
+    ours = list(unpaired.pop(State, ()))
+
+    def rebuild(node: Any) -> Any:
+        if not _is_node(node):
+            return node
+        twins = unpaired[_kind(node)]
+        if isinstance(node, State | optax.ScaleByAdamState):
+            new = moments.write(node, saved, tree) | _bookkeeping(node, ours)
+        else:
+            new = _payload(node, twins.popleft()) if twins else {}
+        if "count" in node._fields and "count" not in new:
+            new["count"] = moments.placed_like(count, node.count)
+        for field in _nested(node):
+            new[field] = jax.tree.map(rebuild, getattr(node, field), is_leaf=_is_node)
+        return node._replace(**new)
+
+    result = jax.tree.map(rebuild, fresh, is_leaf=_is_node)
+    for node in (*ours, *(node for nodes in unpaired.values() for node in nodes)):
+        _check_nothing_is_lost(node, count)
+    return result
+
+
+def _is_node(x: Any) -> bool:
+    return isinstance(x, tuple) and hasattr(x, "_fields")
+
+
+def _kind(node: Any) -> type:
+    return State if isinstance(node, State) else type(node)
+
+
+def _nested(node: Any) -> list[str]:
+    """The fields in which a wrapper keeps the states of what it wraps."""
+    return [
+        field
+        for field, value in node._asdict().items()
+        if field in ("others", "hyperparams_states")
+        or field.startswith("inner_")
+        or moments.adam_nodes(value)
+    ]
+
+
+def _nodes(state: PyTree) -> Iterator[Any]:
+    for node in filter(_is_node, jax.tree.leaves(state, is_leaf=_is_node)):
+        yield node
+        for field in _nested(node):
+            yield from _nodes(getattr(node, field))
+
+
+def _payload(node: Any, twin: Any) -> dict[str, PyTree]:
+    """The fields of another transformation's state, such as the sums of `optax.MultiSteps`."""
+    own = set(node._fields).difference(_nested(node))
+    return {field: _overlay(getattr(node, field), getattr(twin, field)) for field in own}
+
+
+def _bookkeeping(node: Any, ours: Any) -> dict[str, PyTree]:
+    new: dict[str, PyTree] = {}
+    for old in ours:
+        for field in ("residual", "last_lr", "skipped", "skipped_in_a_row"):
+            if field in node._fields and field in old._fields:
+                new[field] = _overlay(new.get(field, getattr(node, field)), getattr(old, field))
+    return new
+
+
+def _overlay(fresh: PyTree, old: PyTree) -> PyTree:
+    """`fresh`, with each leaf that `old` has at the same path and in the same shape."""
+    source, target = Tree(old), Tree(fresh)
+    found = {n: x for n, x in zip(source.names, source.leaves, strict=True) if not is_hole(x)}
+    return target.build(
+        moments.placed_like(found[name], leaf)
+        if name in found and not is_hole(leaf) and np.shape(found[name]) == np.shape(leaf)
+        else leaf
+        for name, leaf in zip(target.names, target.leaves, strict=True)
+    )
+
+
+def _check_nothing_is_lost(node: Any, count: Any) -> None:
+    if isinstance(node, optax.MultiStepsState) and np.any(unboxed(node.mini_step)):
+        raise ValueError(
+            f"The saved MultiSteps is {unboxed(node.mini_step)} micro-batches into a step, which "
+            "would be lost. Wrap the new optimizer in MultiSteps too, or convert after a full step."
+        )
+    is_schedule = node._fields == ("count",) or (isinstance(node, State) and MARKER in node._fields)
+    if is_schedule and np.any(unboxed(node.count) != count):
+        raise ValueError(
+            f"The saved {type(node).__name__} is at step {unboxed(node.count)} and Adam at step "
+            f"{count}, but the new state has one count. Set them equal, and shift the schedule."
+        )

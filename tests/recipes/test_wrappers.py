@@ -1,0 +1,78 @@
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import adamw_jax as aj
+from tests.helpers import assert_same_run, at, each_way, random_tree, run, stock
+
+PARAMS, GRADS = random_tree(0), random_tree(1, steps=8)
+
+
+@each_way
+def test_c6_selectors_and_static_functions_survive_inject_hyperparams(way):
+    expected = run(aj.adamw(0.1), PARAMS, GRADS)[0]
+    for static, mask in [((), aj.matrices), ((), ~aj.select("*bias")), ("mask", aj.matrices.tree)]:
+        tx = optax.inject_hyperparams(aj.adamw, static)(0.1, mask=mask)
+        assert_same_run(run(tx, PARAMS, GRADS, way)[0], expected)
+
+
+def test_c6_a_function_taken_for_a_schedule_is_an_error():
+    tx = optax.inject_hyperparams(aj.adamw)(
+        0.1, mask=lambda p: jax.tree.map(lambda x: x.ndim > 1, p)
+    )
+    with pytest.raises(TypeError, match="static_args"):
+        tx.init(PARAMS)
+
+
+def test_c7_sixteen_bit_betas_are_refused():
+    params, grads = random_tree(0, "bfloat16"), random_tree(1, "bfloat16", steps=3)
+    with pytest.raises(ValueError, match=r"hyperparam_dtype=jnp\.float32"):
+        optax.inject_hyperparams(aj.adamw)(0.1, b2=0.999).init(params)
+    tx = optax.inject_hyperparams(aj.adamw, hyperparam_dtype=jnp.float32)(0.1, b2=0.999)
+    assert_same_run(run(tx, params, grads)[0], run(aj.adamw(0.1, b2=0.999), params, grads)[0])
+
+
+def test_an_injected_rate_can_be_read_and_set():
+    tx = optax.inject_hyperparams(aj.adamw)(0.1)
+    state = optax.tree.set(tx.init(PARAMS), learning_rate=jnp.float32(0.5))
+    assert optax.tree.get(state, "learning_rate") == 0.5
+    assert aj.metrics(aj.step(tx, PARAMS, state, PARAMS)[1])["learning_rate"] == 0.5
+
+
+def test_under_accumulation_a_schedule_counts_whole_steps():
+    tx = aj.adamw(aj.warmup_cosine(0.1, 4, warmup_steps=2), clip_norm=1.0)
+    means = jax.tree.map(lambda g: g.reshape(4, 2, *g.shape[1:]).mean(1), GRADS)
+    assert_same_run(
+        run(optax.MultiSteps(tx, 2), PARAMS, GRADS, stock)[0], run(tx, PARAMS, means)[0]
+    )
+
+
+def test_c10_a_nan_micro_batch_is_survived_with_the_recipe_and_visible_without():
+    grads = jax.tree.map(lambda g: g.at[2].set(np.nan), random_tree(1, steps=220))
+    inner = aj.adamw(0.01, clip_norm=1.0)
+    guarded = optax.MultiSteps(inner, 2, should_skip_update_fn=optax.skip_not_finite)
+    params, state = run(guarded, PARAMS, grads)
+    chex.assert_tree_all_finite(params)
+    assert aj.metrics(state)["step"] == 109
+    assert np.isnan(run(optax.MultiSteps(inner, 2), PARAMS, grads)[0]["dense"]["kernel"]).all()
+
+
+def test_partition_may_hide_what_a_pattern_matches():
+    tx = aj.adamw(0.1, mask=aj.select("*kernel", "*embedding"))
+    split = optax.partition({"a": tx, "b": tx}, {"embed": "a", "dense": "b"})
+    (ours, state), (whole, whole_state) = run(split, PARAMS, GRADS), run(tx, PARAMS, GRADS)
+    assert_same_run((ours, aj.get_moments(state)), (whole, aj.get_moments(whole_state)))
+
+
+def test_metrics_are_those_that_the_chain_has():
+    tx = aj.adamw(aj.warmup_cosine(1.0, 100, warmup_steps=10), clip_norm=1.0)
+    norm = optax.tree.norm(at(GRADS, -1))
+    expected = {"step": 8, "learning_rate": 0.8, "grad_norm": float(norm), "skipped_steps": 0}
+    state = run(tx, PARAMS, GRADS)[1]
+    for found in (aj.metrics(state), jax.jit(aj.metrics)(state)):
+        assert jax.tree.map(float, found) == pytest.approx(expected)
+    assert set(aj.metrics(run(aj.adamw(0.1), PARAMS, GRADS)[1])) == {"step", "learning_rate"}
+    assert set(aj.metrics(aj.scale_by_adam().init(PARAMS))) == {"step"}
