@@ -5,15 +5,15 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import corpus
 import jax
 import numpy as np
-import pretrained
 from tqdm import trange
 
 import adamw_jax as aj
 
+import corpus
 import gpt
+import pretrained
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="distilbert/distilgpt2", help="a model id or a folder")

@@ -6,7 +6,6 @@ import sys
 import zlib
 from pathlib import Path
 
-import corpus
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
@@ -16,6 +15,7 @@ from tqdm import trange
 import adamw_jax as aj
 from adamw_jax.linen import TrainState
 
+import corpus
 import gpt
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -1,4 +1,4 @@
-"""Inputs, ways to run an optimizer, and a float64 reference that shares no code with the package."""
+"""Inputs, ways to run an optimizer, and an independent float64 reference."""
 
 import functools
 import os

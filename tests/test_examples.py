@@ -19,7 +19,7 @@ EXAMPLES = helpers.ROOT / "examples"
 
 
 def number(label, result):
-    return float(re.search(rf"{label} ([\d.]+)", result.stdout)[1])
+    return float(re.search(rf"{label} (\d+(\.\d+)?)", result.stdout)[1])
 
 
 def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(tmp_path):

@@ -19,7 +19,7 @@ X = jnp.ones((2, 4))
 
 
 def decayed_ranks(params, way=aj.step, **options):
-    """The ranks of the leaves that a step with no gradient changes, and of those that it does not."""
+    """The ranks of the leaves that a step with a zero gradient changes, and of the others."""
     params = jax.tree.map(jnp.ones_like, params)
     tx = aj.adamw(0.1, **options)
     new, _ = way(tx, jax.tree.map(jnp.zeros_like, params), tx.init(params), params)
@@ -99,14 +99,14 @@ def test_c1_c3_c4_nnx_states_and_masks(nnx):
 
 @each_format
 def test_both_nnx_optimizers_give_the_numbers_of_step(nnx, dtype, options):
-    import adamw_jax.nnx
+    from adamw_jax.nnx import Optimizer
 
     params = nnx.state(nnx_model(nnx, dtype), nnx.Param)
     grads = jax.tree.map(lambda x: jnp.stack([x + 1] * 3), params)
     mask, groups = jax.tree.map(lambda x: x.ndim == 3, params), [aj.Group("norm/bias", frozen=True)]
     tx = aj.adamw(0.01, clip_norm=1.0, mask=mask, groups=groups, **options)
     expected, state = run(tx, params, grads)
-    for cls in (nnx.Optimizer, adamw_jax.nnx.Optimizer):
+    for cls in (nnx.Optimizer, Optimizer):
         model = nnx_model(nnx, dtype)
         optimizer, update = cls(model, tx, wrt=nnx.Param), nnx.jit(cls.update)
         for i in range(3):

@@ -98,13 +98,9 @@ def _eager(*operands: jax.Array, use: Use, **params: Any) -> Any:
     return _jitted(*operands, use=use, **params)
 
 
-def _lower_xla(ctx: mlir.LoweringRuleContext, *operands: Any, use: Use, **params: Any) -> Any:
-    return mlir.lower_fun(functools.partial(xla.run, **params))(ctx, *operands)
-
-
-def _lower_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, use: Use, **params: Any) -> Any:
+def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, use: Use, **params: Any) -> Any:
     results = None if use is Use.FUSED else lowering.lower(ctx, operands, use=use, **params)
-    return results or _lower_xla(ctx, *operands, use=use, **params)
+    return results or mlir.lower_fun(functools.partial(xla.run, **params))(ctx, *operands)
 
 
 def _batch(operands: Sequence[Any], axes: Sequence[Any], *, use: Use, **params: Any) -> Any:
@@ -130,8 +126,7 @@ _elementwise_p = Primitive("adamw_jax_elementwise")
 _elementwise_p.multiple_results = True
 _elementwise_p.def_impl(_eager)
 _elementwise_p.def_abstract_eval(_abstract_eval)
-mlir.register_lowering(_elementwise_p, _lower_xla, cacheable=False)
 # Uncached, so that the rule sees the program's own values and can tell which are donated.
-mlir.register_lowering(_elementwise_p, _lower_cpu, platform="cpu", cacheable=False)
+mlir.register_lowering(_elementwise_p, _lower, cacheable=False)
 batching.primitive_batchers[_elementwise_p] = _batch
 ad.primitive_jvps[_elementwise_p] = _jvp

@@ -19,6 +19,7 @@ def convert_state(tx: optax.GradientTransformation, state: PyTree, params: PyTre
 
     The count and the moments are carried, rounded to nearest where the new format is narrower.
     So is the state of each wrapper or transformation that both optimizers have.
+    Hyperparameters, injected ones too, are those of `tx`.
     """
     count, trees = moments.read(state)
     return fill(tx.init(params), count, moments.by_path(trees), params, state)
@@ -27,7 +28,7 @@ def convert_state(tx: optax.GradientTransformation, state: PyTree, params: PyTre
 def from_optax(tx: optax.GradientTransformation, optax_state: PyTree, params: PyTree) -> PyTree:
     """Returns a state for `tx` that goes on from that of `optax.adamw` or `optax.adam`.
 
-    Optax's state does not hold its hyperparameters, so give `tx` the same ones yourself.
+    Hyperparameters are not carried or compared, so give `tx` the ones that you want.
     """
     return convert_state(tx, optax_state, params)
 
@@ -102,7 +103,7 @@ def _nodes(state: PyTree) -> Iterator[Any]:
 
 def _payload(node: Any, twin: Any) -> dict[str, PyTree]:
     """The fields of another transformation's state, such as the sums of `optax.MultiSteps`."""
-    own = set(node._fields).difference(_nested(node))
+    own = set(node._fields).difference(_nested(node), ["hyperparams"])  # Those are the new tx's.
     return {field: _overlay(getattr(node, field), getattr(twin, field)) for field in own}
 
 

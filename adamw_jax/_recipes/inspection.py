@@ -1,5 +1,6 @@
 """What any optimizer does with each leaf, found through its `init`, whatever wraps it."""
 
+import collections
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -48,12 +49,17 @@ def owners(state: Tree, params: Tree) -> list[int | None]:
         (params.names[i], params.shapes[i]): i for i, d in enumerate(params.dtypes) if d is not None
     }
 
-    def owner(name: str, shape: tuple[int, ...]) -> int | None:
+    candidates: list[dict[str, int]] = []
+    for name, shape, dtype in zip(state.names, state.shapes, state.dtypes, strict=True):
         parts = name.split("/")
-        keys = (("/".join(parts[start:]), shape) for start in range(len(parts) + 1))
-        return next((index[key] for key in keys if key in index), None)
-
-    return [
-        None if dtype is None else owner(name, shape)
-        for name, shape, dtype in zip(state.names, state.shapes, state.dtypes, strict=True)
-    ]
+        splits = (("/".join(parts[:k]), "/".join(parts[k:])) for k in range(len(parts) + 1))
+        candidates.append(
+            {
+                field: index[end, shape]
+                for field, end in splits
+                if dtype is not None and (end, shape) in index
+            }
+        )
+    # Where a path splits in two ways, the true field is the one that holds the most parameters.
+    size = collections.Counter(field for found in candidates for field in found)
+    return [found[max(found, key=size.__getitem__)] if found else None for found in candidates]

@@ -72,17 +72,27 @@ def adamw(
     return _recipe(decoupled=True, **locals())
 
 
+# The keywords are spelled out again, as `optax.inject_hyperparams` cannot pass on `**options`.
 def adam(
     learning_rate: NumberOrSchedule,
     b1: Number = 0.9,
     b2: Number = 0.95,
     eps: Number = 1e-8,
-    **options: Any,
+    *,
+    clip_norm: Number | None = None,
+    skip_nonfinite: bool | None = None,
+    groups: Iterable[Group] = (),
+    rounding: RoundingName = "stochastic",
+    seed: Number = 0,
+    specs: PyTree = None,
+    moments: MomentsName = "float32",
+    nesterov: bool = False,
+    amsgrad: bool = False,
+    eps_root: Number = 0.0,
+    mu_dtype: jax.typing.DTypeLike | None = None,
 ) -> Transformation:
-    """Adam with no decay. `options` are the other keywords of `adamw`."""
-    if "weight_decay" in options:
-        raise TypeError("adam has no weight_decay: use adamw, or adam_l2 for an L2 penalty.")
-    return adamw(learning_rate, b1, b2, eps, weight_decay=0.0, **options)
+    """Adam with no decay. The arguments are those of `adamw`."""
+    return adamw(weight_decay=0.0, **locals())
 
 
 def adam_l2(
@@ -93,14 +103,23 @@ def adam_l2(
     *,
     weight_decay: NumberOrSchedule = 0.1,
     mask: Mask = matrices,
-    **options: Any,
+    clip_norm: Number | None = None,
+    skip_nonfinite: bool | None = None,
+    groups: Iterable[Group] = (),
+    rounding: RoundingName = "stochastic",
+    seed: Number = 0,
+    specs: PyTree = None,
+    moments: MomentsName = "float32",
+    nesterov: bool = False,
+    amsgrad: bool = False,
+    eps_root: Number = 0.0,
+    mu_dtype: jax.typing.DTypeLike | None = None,
 ) -> Transformation:
     """Adam on the gradient `g + weight_decay * p`, as `torch.optim.Adam(weight_decay=...)` is.
 
-    It is for reproducing old runs. `options` are the other keywords of `adamw`.
+    It is for reproducing old runs. The arguments are those of `adamw`.
     """
-    options |= {"b1": b1, "b2": b2, "eps": eps, "weight_decay": weight_decay, "mask": mask}
-    return _recipe(learning_rate, decoupled=False, **options)
+    return _recipe(decoupled=False, **locals())
 
 
 def sgd(
@@ -109,38 +128,38 @@ def sgd(
     *,
     decoupled: bool = True,
     mask: Mask = matrices,
-    **options: Any,
-) -> Transformation:
-    """Plain gradient descent: `p = p - lr * (g + weight_decay * p)`.
-
-    With no scaler between them, decay and an L2 penalty are the same, whatever `decoupled` is.
-    `options` are `clip_norm`, `skip_nonfinite`, `groups`, `rounding`, `seed` and `specs`.
-    """
-    options |= {"weight_decay": weight_decay, "mask": mask}
-    return _recipe(learning_rate, decoupled=decoupled, adaptive=False, **options)
-
-
-def _recipe(
-    learning_rate: NumberOrSchedule,
-    *,
-    decoupled: bool,
-    weight_decay: NumberOrSchedule,
-    mask: Mask,
-    adaptive: bool = True,
     clip_norm: Number | None = None,
     skip_nonfinite: bool | None = None,
     groups: Iterable[Group] = (),
     rounding: RoundingName = "stochastic",
     seed: Number = 0,
     specs: PyTree = None,
+) -> Transformation:
+    """Plain gradient descent: `p = p - lr * (g + weight_decay * p)`.
+
+    With no scaler between them, decay and an L2 penalty are the same, whatever `decoupled` is.
+    The other arguments are those of `adamw`.
+    """
+    return _recipe(**locals())
+
+
+def _recipe(
+    learning_rate: NumberOrSchedule,
+    decoupled: bool,
+    weight_decay: NumberOrSchedule,
+    mask: Mask,
+    clip_norm: Number | None,
+    skip_nonfinite: bool | None,
+    groups: Iterable[Group],
+    rounding: RoundingName,
+    seed: Number,
+    specs: PyTree,
     **adam_options: Any,
 ) -> Transformation:
-    if adam_options and not adaptive:
-        raise TypeError(f"sgd has no {', '.join(adam_options)}. For momentum, chain optax.trace.")
     groups = as_groups(groups)
     guarded = clip_norm is not None or skip_nonfinite
     clip = [clip_by_global_norm(clip_norm, skip_nonfinite=skip_nonfinite)] if guarded else []
-    scaler = [scale_by_adam(seed=seed, groups=groups, **adam_options)] if adaptive else []
+    scaler = [scale_by_adam(seed=seed, groups=groups, **adam_options)] if adam_options else []
     decay = add_decayed_weights(weight_decay, mask, groups=groups)
     return chain(
         *clip,

@@ -12,8 +12,8 @@ import optax
 from tabulate import tabulate
 
 from adamw_jax._recipes.inspection import Treatment, owners, treatments
-from adamw_jax._transforms.chain import recording_plans
 from adamw_jax._transforms.checks import known
+from adamw_jax._transforms.plan import recording_plans
 from adamw_jax._transforms.tree import PyTree, Tree, is_inexact
 
 _HEADERS = ("path", "leaves", "shape", "dtype", "decay", "group", "moments", "state bytes")
@@ -89,7 +89,7 @@ def _decay(t: Treatment) -> str:
     value = known(t.weight_decay)
     if value == 0:
         return "no"
-    amount = "schedule" if callable(t.weight_decay) else "yes" if value is None else f"{value:g}"
+    amount = "schedule" if callable(t.weight_decay) else "traced" if value is None else f"{value:g}"
     return amount if t.decoupled else f"{amount} (L2)"
 
 

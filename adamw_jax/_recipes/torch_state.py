@@ -10,8 +10,8 @@ import optax
 from adamw_jax._recipes import moments
 from adamw_jax._recipes.convert import fill
 from adamw_jax._recipes.inspection import Treatment, treatments
-from adamw_jax._transforms.chain import recording_plans
 from adamw_jax._transforms.groups import setting
+from adamw_jax._transforms.plan import recording_plans
 from adamw_jax._transforms.selectors import Selector
 from adamw_jax._transforms.tree import PyTree, Tree, nearest
 
@@ -53,7 +53,7 @@ def from_torch(
     with recording_plans() as plans:
         fresh = tx.init(params)
     treated = treatments(plans)
-    entries = [e for e in entries if e.path in treated and treated[e.path].trained]
+    entries = [e for e in entries if treated.get(e.path, Treatment()).trained]
     states = {e.path: state_dict["state"].get(e.key, {}) for e in entries}
     steps = {int(state.get("step", 0)): path for path, state in states.items()}
     if len(steps) > 1:
@@ -203,9 +203,12 @@ def _check_hyperparams(
     entries: Sequence[_Entry], treated: Mapping[str, Treatment], count: int
 ) -> None:
     for _, path, group in entries:
-        t = treated[path]
+        t = treated.get(path, Treatment())
         if t.adam is None:
-            raise ValueError(f"{path!r} is not trained by an Adam in tx.")
+            raise ValueError(
+                f"{path!r} is not trained by an Adam of this package, so its "
+                "hyperparameters cannot be compared. Pass check_hyperparams=False."
+            )
         decay = t.weight_decay(count) if callable(t.weight_decay) else t.weight_decay or 0.0
         pairs = {
             "b1": (group["betas"][0], setting(t.adam, t.adam_group, "b1")),

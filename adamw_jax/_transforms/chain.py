@@ -1,9 +1,7 @@
 """A chain: stages of this package and any Optax transformations, with one count and one state."""
 
-import contextlib
-import contextvars
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import jax.numpy as jnp
@@ -29,18 +27,6 @@ from adamw_jax._transforms.sweep import Sweep
 from adamw_jax._transforms.tree import PyTree, Tree, is_hole
 
 Member: TypeAlias = Stage | optax.GradientTransformationExtraArgs
-
-_recorded: contextvars.ContextVar[list[Plan]] = contextvars.ContextVar("plans")
-
-
-@contextlib.contextmanager
-def recording_plans() -> Iterator[list[Plan]]:
-    """Collects the plan of each chain whose `init` runs. Optax's wrappers hide the chain itself."""
-    token = _recorded.set([])
-    try:
-        yield _recorded.get()
-    finally:
-        _recorded.reset(token)
 
 
 class Chain:
@@ -84,7 +70,6 @@ class Chain:
     def init(self, params: PyTree) -> State:
         tree = Tree(params)
         plan = Plan(self.stages, tree)
-        _recorded.get([]).append(plan)
         columns = {
             field: [leaf if is_hole(leaf) else NotStored() for leaf in tree.leaves]
             for field in self.columns

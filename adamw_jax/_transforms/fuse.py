@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 
 from adamw_jax._execution import Arrays, Position, Use, map_leaves
 from adamw_jax._transforms import noise
-from adamw_jax._transforms.adam import Accumulate
+from adamw_jax._transforms.adam import Accumulate, Adam
 from adamw_jax._transforms.plan import Plan
 from adamw_jax._transforms.rounding import add_update
 from adamw_jax._transforms.stage import Bound, Op, Stage, Step
@@ -82,7 +83,10 @@ def run_stages(
             for k, (op, _) in enumerate(ops):
                 # A lone transform's input may be the last one's result, which XLA would fuse too.
                 if isinstance(op, Accumulate):
-                    batch.run(ops[: k + 1], inputs, slots, Use.PROVISIONAL if whole else Use.FUSED)
+                    before = itertools.takewhile(lambda pair: not isinstance(pair[0], Adam), active)
+                    penalty = weight if any(s.reads_weight(c) for s, c in before) else {}
+                    use = Use.PROVISIONAL if whole else Use.FUSED
+                    batch.run(ops[: k + 1], inputs | penalty, slots, use)
             rest = [bound for bound in ops if not isinstance(bound[0], Accumulate)]
             batch.run(rest, inputs | weight, {"update": results}, Use.FUSED)
     return results

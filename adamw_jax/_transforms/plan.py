@@ -1,7 +1,9 @@
 """What a chain's stages do with each leaf of one tree. It needs only paths, shapes and dtypes."""
 
+import contextlib
+import contextvars
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,9 +12,24 @@ from adamw_jax._transforms.groups import Group, assign
 from adamw_jax._transforms.stage import Slot, Stage
 from adamw_jax._transforms.tree import Tree
 
+_recorded: contextvars.ContextVar[list["Plan"]] = contextvars.ContextVar("plans")
+
+
+@contextlib.contextmanager
+def recording_plans() -> Iterator[list["Plan"]]:
+    """Collects the plan of each chain that runs. Optax's wrappers hide the chain itself."""
+    outer, plans = _recorded.get([]), list[Plan]()
+    token = _recorded.set(plans)
+    try:
+        yield plans
+    finally:
+        _recorded.reset(token)
+        outer += plans
+
 
 class Plan:
     def __init__(self, stages: Sequence[Stage], tree: Tree) -> None:
+        _recorded.get([]).append(self)
         self.stages = stages
         self.tree = tree
         assigned = {groups: assign(groups, tree) for groups in {s.groups: None for s in stages}}

@@ -8,18 +8,19 @@ name, then by its siblings' shapes, then by its module's name, then by the stack
 import collections
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 Role = Literal["vector", "matrix", "embedding"]
 Shape = tuple[int, ...]
 
 _BIAS = re.compile(r"bias(es)?")
-_VECTOR = re.compile(r"\w*scales?|gamma|beta|offset|gains?|shift|mean|var(iance)?")
+_VECTOR = re.compile(r"\w*scales?|gamma|beta|offset|gains?|shift|mean|var(iance)?|sinks?")
 _NORM = re.compile(r"\w*norm(s|ali[sz]ation|ali[sz]er)?|ln[a-z]?|bn|gn|rms")
-_LINEAR = re.compile(r"proj(ection)?|dense|linear|fc|conv|modulation|kernel|head")
+_LINEAR = re.compile(r"proj(ection)?|dense|linear|fc|conv|modulation|kernel|head|router")
 _TABLE = re.compile(r"(pos|tok)?emb(s|ed|eds|edder|eddings?)?|wte|wpe|table")
 _WEIGHT = re.compile(r"w|weights?|kernels?")
+_W = re.compile(r"w[a-z]{0,3}")  # The first word of `w1`, `W_mean` or `wkv_b`.
 _SHORT = re.compile(r"[bg][a-z]?")  # `b`, `b1`, `b_q`, `bo`, `g`: a vector only beside a weight.
 
 
@@ -30,17 +31,19 @@ class _Leaf(NamedTuple):
     shape: Shape
 
 
+class _Folder(NamedTuple):
+    weight_rank: int
+    bias_shape: Shape | None
+
+
 @functools.lru_cache(maxsize=16)
 def roles(names: tuple[str, ...], shapes: tuple[Shape, ...]) -> tuple[Role, ...]:
     leaves = [_parse(name, shape) for name, shape in zip(names, shapes, strict=True)]
-    weight_rank: dict[tuple[str, ...], int] = collections.defaultdict(int)
-    bias_shape = {}
+    siblings: dict[tuple[str, ...], dict[tuple[str, ...], Shape]] = collections.defaultdict(dict)
     for leaf in leaves:
-        if leaf.words and (leaf.words[0][0] == "w" or _has(_WEIGHT, leaf.words)):
-            weight_rank[leaf.folder] = max(weight_rank[leaf.folder], len(leaf.shape))
-        if leaf.words in (("bias",), ("offset",), ("beta",)):
-            bias_shape[leaf.folder] = leaf.shape
-    vectors = [_is_vector(x, weight_rank[x.folder], bias_shape.get(x.folder)) for x in leaves]
+        siblings[leaf.folder][leaf.words] = leaf.shape
+    folders = {folder: _survey(found) for folder, found in siblings.items()}
+    vectors = [_is_vector(leaf, folders[leaf.folder]) for leaf in leaves]
     stacks = _stacks(leaves, vectors)
 
     def role(leaf: _Leaf, vector: bool) -> Role:
@@ -48,10 +51,17 @@ def roles(names: tuple[str, ...], shapes: tuple[Shape, ...]) -> tuple[Role, ...]
             return "vector"
         if _is_table(leaf):
             return "embedding"
+        linear = _has(_LINEAR, leaf.words[-1:] + leaf.module[-1:])
         stacked = any(folder in stacks for folder in _ancestors(leaf))
-        return "vector" if stacked and len(leaf.shape) == 2 else "matrix"
+        return "vector" if stacked and len(leaf.shape) == 2 and not linear else "matrix"
 
     return tuple(map(role, leaves, vectors))
+
+
+def _survey(shapes: Mapping[tuple[str, ...], Shape]) -> _Folder:
+    weights = [len(s) for words, s in shapes.items() if _has(_W, words[:1]) or _has(_WEIGHT, words)]
+    bias = shapes.get(("bias",), shapes.get(("offset",), shapes.get(("beta",))))
+    return _Folder(0 if ("a",) in shapes else max(weights, default=0), bias)  # LoRA has A and B.
 
 
 def _parse(name: str, shape: Shape) -> _Leaf:
@@ -77,27 +87,33 @@ def _names_a_norm(words: tuple[str, ...]) -> bool:
     return _has(_NORM, words) and not _has(_LINEAR, words[-1:])
 
 
-def _is_vector(leaf: _Leaf, weight_rank: int, bias_shape: Shape | None) -> bool:
+def _is_vector(leaf: _Leaf, folder: _Folder) -> bool:
     words, rank = leaf.words, len(leaf.shape)
+    first, last = words[:1], words[-1:]
     flat = sum(size != 1 for size in leaf.shape) < 2
-    if rank < 2:
+    beside_a_weight = rank < folder.weight_rank or (flat and folder.weight_rank > 0)
+    in_a_norm = _names_a_norm(leaf.module) and rank < 4  # `conv_bn` holds a convolution.
+    if rank < 2 or words == ("a", "log"):  # Mamba's decay rates.
         return True
-    if _has(_TABLE, words[-1:]) or _has(_LINEAR, words[-1:]):
+    if _has(_TABLE, last) or last == ("kernel",):
         return False
-    if _has(_BIAS, words) or _has(_VECTOR, words[-1:]) or _names_a_norm(words):
+    if _has(_BIAS, words) or _names_a_norm(words):
         return True
-    if len(words) == 1 and _has(_WEIGHT, words):
-        if bias_shape is not None:  # A gain has its bias's shape, and a matrix does not.
-            return bias_shape == leaf.shape
-        return _names_a_norm(leaf.module)
-    short = _has(_SHORT, words[:1]) or (_has(_SHORT, words[-1:]) and "lora" not in words)
-    if short and (rank < weight_rank or (flat and weight_rank > 0) or _names_a_norm(leaf.module)):
+    if words == first and _has(_WEIGHT, words):  # A gain has its bias's shape; a matrix does not.
+        return in_a_norm if folder.bias_shape is None else folder.bias_shape == leaf.shape
+    if _has(_W, first) or "lora" in words:
+        return False
+    if _has(_SHORT, first + last) and (beside_a_weight or in_a_norm):
         return True
-    return flat and rank > 2  # A class token, or a gain shaped to broadcast.
+    if _has(_LINEAR, last):
+        return False
+    return _has(_VECTOR, first + last) or (flat and rank > 2)  # Or a class token.
 
 
 def _is_table(leaf: _Leaf) -> bool:
     words = leaf.words
+    if words in (("w", "e"), ("w", "pos")):  # TransformerLens.
+        return True
     if words in (("weight",), ("w",)):
         words = leaf.module
         if words == ("shared",) or _has(_BIAS, words[-1:]):  # T5's tokens and relative positions.
@@ -119,6 +135,7 @@ def _stacks(leaves: Sequence[_Leaf], vectors: Sequence[bool]) -> set[tuple[str, 
         folder
         for folder, found in members.items()
         if len({shape[:1] for shape, _ in found}) == 1
-        and any(vector and len(shape) == 2 for shape, vector in found)
+        and all(len(shape) >= 2 for shape, _ in found)
+        and any(vector and len(shape) == 2 and shape[1] > 1 for shape, vector in found)
         and any(len(shape) > 2 for shape, _ in found)
     }

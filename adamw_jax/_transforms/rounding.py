@@ -72,8 +72,8 @@ def _join(p: jax.Array, residual: jax.Array) -> jax.Array:
     if p.dtype != jnp.bfloat16:
         bits = floats.to_bits(floats.from_grid(bits, float(jnp.finfo(p.dtype).smallest_normal)))
     master = floats.from_bits(bits | floats.to_bits(wide) & floats.SIGN)
-    # Through `wide`, so that derivatives flow. The subtraction and the addition are both exact.
-    return jnp.where(jnp.abs(wide) < np.inf, wide + jax.lax.stop_gradient(master - wide), wide)
+    # Through `wide`, so that derivatives flow. Both subtractions are exact.
+    return jnp.where(jnp.abs(wide) < np.inf, wide - jax.lax.stop_gradient(wide - master), wide)
 
 
 _OPS = {"stochastic": _stochastic, "compensated": _compensated, "nearest": _nearest}

@@ -41,7 +41,10 @@ class Selector:
         return Selector(f"~{self}", lambda tree: [not flag for flag in self.resolve(tree)])
 
     def __bool__(self) -> bool:
-        raise TypeError("Combine selectors with &, | and ~, not with `and`, `or` and `not`.")
+        raise TypeError(
+            "A selector has no truth value. Combine selectors with &, | and ~, and give Optax's "
+            "own functions selector.tree."
+        )
 
     def __repr__(self) -> str:
         return self._text

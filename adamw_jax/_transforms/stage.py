@@ -50,6 +50,8 @@ class Step:
         if callable(value):
             schedule = value
             value = self.once(id(schedule), lambda: schedule(self.count))
+            if np.ndim(value):
+                raise ValueError(f"A schedule returned shape {np.shape(value)}, not a scalar.")
         return scalar(value, dtype)
 
     def key(self, seed: Number, shard_axes: tuple[str, ...]) -> noise.Key:

@@ -13,8 +13,7 @@ from adamw_jax._transforms.chain import Chain
 from adamw_jax._transforms.rounding import add_update
 from adamw_jax._transforms.tree import PyTree, Tree, is_hole
 
-# Weak, so that an optimizer's programs are freed with it.
-_programs: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+_programs: dict[tuple[int, int, bool], Callable[..., Any]] = {}
 
 
 def step(
@@ -41,10 +40,10 @@ def step(
     if params is None:
         raise ValueError("params is None: call step(tx, grads, state, params).")
     # Functions and strings, such as a line search's `value_fn`, cannot be arguments of a program.
-    static = {k: v for k, v in extra.items() if any(d is None for d in Tree(v, None).dtypes)}
-    arrays = {k: v for k, v in extra.items() if k not in static}
-    program = _program(tx.update, donate)
-    return program(grads, params, state, arrays, tuple(static.items()), _placement(params))
+    tree = Tree(extra, None)
+    arrays = {i: x for i, x in enumerate(tree.leaves) if tree.dtypes[i] is not None}
+    static = tree.treedef, tuple(None if i in arrays else x for i, x in enumerate(tree.leaves))
+    return _program(tx.update, donate)(grads, params, state, arrays, static, _placement(params))
 
 
 def _placement(params: PyTree) -> tuple[NamedSharding | None, ...]:
@@ -62,22 +61,22 @@ def _placement(params: PyTree) -> tuple[NamedSharding | None, ...]:
 
 
 def _program(update: Callable[..., Any], donate: bool) -> Callable[..., Any]:
-    reference: Any
-    if isinstance(update, types.MethodType):  # A bound method is made anew at each access.
-        owner, key, reference = update.__self__, update.__func__, weakref.WeakMethod(update)
-    else:
-        owner, key, reference = update, _step, weakref.ref(update)
-    programs = _programs.setdefault(owner, {})
-    if (key, donate) not in programs:
+    """Holds `update` weakly, so that an optimizer's programs are freed with it."""
+    is_method = isinstance(update, types.MethodType)  # Those are made anew at each access.
+    owner = getattr(update, "__self__", None) if is_method else update
+    key = id(owner), id(getattr(update, "__func__", None)), donate
+    if key not in _programs:
+        reference: Any = weakref.WeakMethod(update) if is_method else weakref.ref(update)
 
         def adamw_jax_step(*args: Any) -> Any:
             return _step(reference(), *args)
 
+        weakref.finalize(owner, _programs.pop, key, None)
         donated = (1, 2) if donate else ()
-        programs[key, donate] = jax.jit(
+        _programs[key] = jax.jit(
             adamw_jax_step, static_argnums=(4, 5), donate_argnums=donated, inline=True
         )
-    return programs[key, donate]
+    return _programs[key]
 
 
 def _step(
@@ -85,11 +84,12 @@ def _step(
     grads: PyTree,
     params: PyTree,  # In the order of the results, which is how JAX pairs donated buffers.
     state: Any,
-    arrays: dict[str, Any],
-    static: tuple[tuple[str, Any], ...],
+    arrays: dict[int, Any],
+    static: tuple[Any, tuple[Any, ...]],
     placement: tuple[NamedSharding | None, ...],
 ) -> tuple[PyTree, PyTree]:
-    owner, extra = getattr(update, "__self__", None), arrays | dict(static)
+    extra = static[0].unflatten(arrays.get(i, x) for i, x in enumerate(static[1]))
+    owner = getattr(update, "__self__", None)
     if isinstance(owner, Chain):
         params, state = owner.advance(grads, state, params, extra, apply=True)
     else:

@@ -14,10 +14,13 @@ from adamw_jax._transforms.clip import MAX_SKIPS_IN_A_ROW, Clip, global_norm
 from adamw_jax._transforms.fuse import run_stages
 from adamw_jax._transforms.lr import LearningRate
 from adamw_jax._transforms.pieces import shard_axes
-from adamw_jax._transforms.plan import Plan
+from adamw_jax._transforms.plan import Plan, recording_plans
+from adamw_jax._transforms.rounding import Rounding
 from adamw_jax._transforms.stage import Stage, Step
 from adamw_jax._transforms.state import NOT_FINITE, NOT_MEASURED, State
 from adamw_jax._transforms.tree import PyTree, Tree, dtype_of, is_hole, is_inexact
+
+_SECOND_ROUNDING = Rounding(rounding="stochastic", seed=0x5EC0ED)
 
 
 class Sweep:
@@ -52,6 +55,7 @@ class Sweep:
         self, members: Sequence[Any], extra: dict[str, Any], *, apply: bool
     ) -> tuple[PyTree, State]:
         others: list[Any] = []
+        rounded_early = False
         for member in members:
             if isinstance(member, Clip):
                 self._flush()
@@ -60,7 +64,13 @@ class Sweep:
                 self.queue.append(member)
             else:
                 self._flush()
-                others.append(self._call(member, self.state.others[len(others)], extra))
+                with recording_plans() as wrapped:
+                    others.append(self._call(member, self.state.others[len(others)], extra))
+                rounded_early |= member is not members[-1] and any(map(_rounds, wrapped))
+        if rounded_early and not isinstance(members[-1], Rounding):
+            # A wrapper hid a rounding, so it was not put off. Rounding again keeps it unbiased.
+            self.queue.append(_SECOND_ROUNDING)
+            self.plan.choices[_SECOND_ROUNDING] = _SECOND_ROUNDING.choose(self.tree, ())
         self._flush(last=True, apply=apply)
 
         new = {field: column.build() for field, column in self.columns.items()}
@@ -153,6 +163,11 @@ class Sweep:
         if dtype is None or jnp.issubdtype(dtype, jax.dtypes.extended):
             return self.grads[i]
         return jnp.zeros(self.tree.shapes[i], bool if dtype == jax.dtypes.float0 else dtype)
+
+
+def _rounds(plan: Plan) -> bool:
+    stages = [stage for stage in plan.stages if isinstance(stage, Rounding)]
+    return plan.has_16_bit_weights and any(stage.rounding != "nearest" for stage in stages)
 
 
 def _keep_float_dtype(new: Any, old: Any) -> Any:

@@ -19,7 +19,8 @@ OPTIMIZERS = {
     "adamw variants": (aj.adamw, "float32", {"nesterov": True, "amsgrad": True, "eps_root": 1e-4}),
     "adamw mu_dtype": (aj.adamw, "bfloat16", {"mu_dtype": "bfloat16", "rounding": "nearest"}),
     "adam": (aj.adam, "float32", {}),
-    "adam_l2": (aj.adam_l2, "bfloat16", {"moments": "packed16"}),
+    "adam_l2": (aj.adam_l2, "float32", {"nesterov": True}),
+    "adam_l2 packed16": (aj.adam_l2, "bfloat16", {"moments": "packed16"}),
     "sgd": (aj.sgd, "bfloat16", {"weight_decay": 0.1}),
 }
 EVERYTHING = {"embed": "a", "dense": "a"}
@@ -91,7 +92,7 @@ def test_a_wrapper_changes_nothing(case, wrapper):
 
 
 def test_c9_optax_tree_utilities_work(case):
-    build, params, _, (_, state) = case
+    build, _, _, (_, state) = case
     tx = build(aj.warmup_cosine(0.01, 100))
     assert optax.tree.get(state, "count") == 3
     assert optax.tree.set(state, count=jnp.int32(7)).count == 7

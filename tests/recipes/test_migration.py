@@ -156,3 +156,9 @@ def test_what_torch_state_cannot_be_carried_is_an_error(torch):
             aj.from_torch(*args, **options)
     meant = aj.from_torch(aj.adamw(0.01), saved, PARAMS, NAMES, **LAYOUT, check_hyperparams=False)
     np.testing.assert_array_equal(meant.mu["dense"]["kernel"].T, saved["state"][1]["exp_avg"])
+
+
+def test_injected_hyperparameters_are_the_new_optimizers():
+    old = optax.inject_hyperparams(optax.adamw)(1e-3).init(PARAMS)
+    state = aj.from_optax(optax.inject_hyperparams(aj.adamw)(0.5), old, PARAMS)
+    assert state.hyperparams["learning_rate"] == 0.5

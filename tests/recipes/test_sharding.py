@@ -1,10 +1,9 @@
 """Eight simulated devices beside one."""
 
-import functools
+import concurrent.futures
 import math
 import re
 import socket
-import subprocess
 
 import jax
 import jax.numpy as jnp
@@ -288,20 +287,26 @@ def train_on_four_devices(port=None, process=0):
         print("weights", *(np.asarray(x).tobytes().hex() for x in jax.tree.leaves(whole)))
 
 
-def test_two_processes_match_one(tmp_path):
+def test_two_processes_match_one():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    script = f"import {__name__} as t; t.train_on_four_devices"
-    start = functools.partial(subprocess.Popen, stdout=subprocess.PIPE)
-    pair = [start(**helpers.python_command("-c", f"{script}({port}, {i})")) for i in range(2)]
-    try:
-        outputs = [process.communicate(timeout=300)[0] for process in pair]
-    finally:
-        for process in pair:
-            process.kill()
-    outputs.append(helpers.python("-c", f"{script}()").stdout)
+
+    def train(*args):
+        return helpers.python("-c", f"import {__name__} as t; t.train_on_four_devices{args}").stdout
+
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        outputs = [*pool.map(train, [port] * 2, range(2)), train()]
     first, second, alone = (re.findall("^weights (.*)", text, re.MULTILINE) for text in outputs)
     assert first == second
     for dtype, a, b in zip(("float32", jnp.bfloat16), first, alone, strict=True):
         assert_same_run(*(np.frombuffer(bytes.fromhex(text), dtype) for text in (a, b)))
+
+
+def test_a_parameter_named_as_a_field_is_not_confused_with_it():
+    split, whole = (NamedSharding(make_mesh(), spec) for spec in (P("x"), P()))
+    params = jax.device_put({"w": np.ones(4), "mu": {"w": np.ones(4)}}, {"w": split, "mu": whole})
+    assert aj.state_shardings(optax.chain(adamw()), params)[0].mu == {
+        "w": split,
+        "mu": {"w": whole},
+    }

@@ -15,10 +15,15 @@ def row(table, path):
 def test_layers_fold_and_totals_are_the_states():
     tx = aj.adamw(0.1, moments="packed16", groups=[aj.Group("wpe", frozen=True)])
     table = aj.summary(tx, GPT2)
-    assert (
-        row(table, "h{0..11}/up/kernel")[1:]
-        == "12 (768, 3072) bfloat16 0.1 packed16 56,623,104".split()
-    )
+    assert row(table, "h{0..11}/up/kernel")[1:] == [
+        "12",
+        "(768,",
+        "3072)",
+        "bfloat16",
+        "0.1",
+        "packed16",
+        "56,623,104",
+    ]
     assert "no" in row(table, "h{0..11}/ln_{1..2}/scale")
     assert row(table, "wpe")[-3:] == ["frozen", "select('wpe')", "0"]
     size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(jax.eval_shape(tx.init, GPT2)))
@@ -37,7 +42,7 @@ def test_layers_that_differ_are_not_folded_together():
     ("tx", "decay", "size"),
     [
         (optax.MultiSteps(aj.adamw(0.1), 2), "0.1", 12),
-        (optax.inject_hyperparams(aj.adamw, hyperparam_dtype="float32")(0.1), "yes", 8),
+        (optax.inject_hyperparams(aj.adamw, hyperparam_dtype="float32")(0.1), "traced", 8),
         (optax.chain(aj.scale_by_adam(), aj.add_decayed_weights(lambda t: 0.1)), "schedule", 8),
         (aj.adam_l2(0.1), "(L2)", 8),
         (optax.adamw(0.1), "?", 4),

@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import adamw_jax as aj
-from tests.helpers import assert_same_run, at, each_way, random_tree, run, stock
+from tests.helpers import assert_same_run, at, each_way, random_tree, repeat, run, stock, wide
 
 PARAMS, GRADS = random_tree(0), random_tree(1, steps=8)
 
@@ -76,3 +76,19 @@ def test_metrics_are_those_that_the_chain_has():
         assert jax.tree.map(float, found) == pytest.approx(expected)
     assert set(aj.metrics(run(aj.adamw(0.1), PARAMS, GRADS)[1])) == {"step", "learning_rate"}
     assert set(aj.metrics(aj.scale_by_adam().init(PARAMS))) == {"step"}
+
+
+@pytest.mark.parametrize("factory", [aj.adam, aj.adam_l2, aj.sgd])
+def test_the_whole_family_can_be_injected(factory):
+    injected = optax.inject_hyperparams(factory)(0.1, clip_norm=1.0)
+    assert_same_run(
+        run(injected, PARAMS, GRADS)[0], run(factory(0.1, clip_norm=1.0), PARAMS, GRADS)[0]
+    )
+
+
+@each_way
+def test_c11_also_where_a_wrapper_hides_the_rounding(way):
+    hidden = optax.inject_hyperparams(aj.adam, hyperparam_dtype=jnp.float32)(1e-3)
+    ones = jnp.ones((128, 128), jnp.bfloat16)
+    params, _ = repeat(aj.chain(hidden, optax.scale(0.1)), ones, ones, 200, way)
+    assert 1 - wide(params).mean() == pytest.approx(0.02, rel=0.03)

@@ -122,6 +122,14 @@ def test_any_transformation_works_and_gets_the_extra_arguments():
         assert loss(new) < 0.95 * value
 
 
+def test_extra_arguments_may_mix_arrays_and_strings():
+    def update(grads, state, params, *, batch):
+        return optax.tree.scale(batch["x"] * len(batch["tags"][0]), grads), state
+
+    tx = optax.GradientTransformationExtraArgs(lambda _: (), update)
+    assert aj.step(tx, 1.0, (), 0.0, batch={"x": jnp.float32(2), "tags": ["abc"]})[0] == 6
+
+
 def test_it_works_with_jit_disabled():
     tx = aj.adamw(0.1, clip_norm=1.0)
     with jax.disable_jit():

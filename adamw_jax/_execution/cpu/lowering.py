@@ -33,7 +33,7 @@ def lower(
     use: Use,
 ) -> list[Any] | None:
     """The kernel's results as MLIR values, or None if plain XLA must run it."""
-    target = build.target(kernel) if _runs_here_unpartitioned(ctx) else None
+    target = build.target(kernel) if _runs_whole_on_this_cpu(ctx) else None
     if target is None:
         return None
     typed: list[Typed] = list(zip(operands, ctx.avals_in, strict=True))
@@ -89,10 +89,10 @@ def _zeros(avals: Sequence[Any]) -> list[jax.Array]:
     return [jnp.zeros(aval.shape, aval.dtype) for aval in avals]
 
 
-def _runs_here_unpartitioned(ctx: mlir.LoweringRuleContext) -> bool:
+def _runs_whole_on_this_cpu(ctx: mlir.LoweringRuleContext) -> bool:
     """An exported program runs elsewhere, and XLA would gather a sharded operand to call a loop."""
     module = ctx.module_context
-    if module.lowering_parameters.for_export:
+    if module.lowering_parameters.for_export or list(module.platforms) != ["cpu"]:
         return False
     axes = module.axis_context
     if isinstance(axes, mlir.SPMDAxisContext):
