@@ -13,6 +13,8 @@ from adamw_jax._transforms.chain import Chain
 from adamw_jax._transforms.rounding import add_update
 from adamw_jax._transforms.tree import PyTree, Tree, is_hole
 
+# While tracing, so that the loop sees the caller's own arguments. On newer JAX, True means later.
+_INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 _programs: dict[tuple[int, int, bool], Callable[..., Any]] = {}
 
 
@@ -74,7 +76,7 @@ def _program(update: Callable[..., Any], donate: bool) -> Callable[..., Any]:
         weakref.finalize(owner, _programs.pop, key, None)
         donated = (1, 2) if donate else ()
         _programs[key] = jax.jit(
-            adamw_jax_step, static_argnums=(4, 5), donate_argnums=donated, inline=True
+            adamw_jax_step, static_argnums=(4, 5), donate_argnums=donated, inline=_INLINE
         )
     return _programs[key]
 

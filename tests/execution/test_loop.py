@@ -145,14 +145,35 @@ def test_step_needs_no_full_size_temporary(dtype, options):
     assert program.memory_analysis().temp_size_in_bytes < 0.01 * 4e6 * jnp.dtype(dtype).itemsize
 
 
-def test_nor_does_the_protocol_or_any_order_of_arguments():
-    tx = aj.adamw(0.1, clip_norm=1.0)
+def test_nor_does_the_protocol():
     lone = optax.chain(aj.clip_by_global_norm(1.0), aj.scale_by_adam(), aj.scale_by_lr(0.1))
-    programs = [helpers.compiled(t, BIG, helpers.stock) for t in (tx, lone)]
-    for donated in ((), (1, 2)):
-        function = jax.jit(functools.partial(aj.step, tx), donate_argnums=donated)
-        programs.append(function.lower(BIG, jax.eval_shape(tx.init, BIG), BIG).compile())
-    assert all(p.memory_analysis().temp_size_in_bytes < 160_000 for p in programs)
+    for tx in (aj.adamw(0.1, clip_norm=1.0), lone):
+        assert (
+            helpers.compiled(tx, BIG, helpers.stock).memory_analysis().temp_size_in_bytes < 160_000
+        )
+
+
+@pytest.mark.filterwarnings("ignore:Some donated buffers were not usable")
+@pytest.mark.parametrize("donated", ["", "ps", "gps"])
+@pytest.mark.parametrize("results", ["ps", "sp"])
+@pytest.mark.parametrize("arguments", ["gsp", "gps", "psg"])
+def test_nor_does_any_order_of_arguments_and_results(arguments, results, donated):
+    tx = aj.adamw(0.1)
+
+    def function(*args):
+        x = dict(zip(arguments, args, strict=True))
+        x["p"], x["s"] = aj.step(tx, x["g"], x["s"], x["p"])
+        return [x[name] for name in results]
+
+    shapes = {"a": (100, 100), "b": (100, 100), "c": (7, 9)}
+    x = {"g": random_tree(0, shapes=shapes), "p": random_tree(1, shapes=shapes)}
+    x["s"] = aj.step(tx, x["p"], tx.init(x["p"]), x["p"])[1]
+    args = [x[name] for name in arguments]
+    expected = jax.block_until_ready(function(*args))
+    jitted = jax.jit(function, donate_argnums=[arguments.index(name) for name in donated])
+    program = jitted.lower(*args).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 10_000
+    assert_same_bits(program(*args), expected)
 
 
 def test_one_loop_serves_all_shapes_and_hyperparameters():

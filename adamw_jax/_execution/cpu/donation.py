@@ -4,7 +4,7 @@ A loop reads all of an element's inputs before it writes, so any pairing is vali
 the program right whichever is chosen. But a poor one costs XLA a copy of the whole leaf.
 """
 
-import re
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,60 +15,60 @@ from adamw_jax._execution.kernel import Kernel
 
 class Donations:
     def __init__(self, module: Any) -> None:
-        """Reads the path of the result that each argument of the whole program is donated to."""
         self._block = None
-        self._destinations: list[str | None] = []
+        self._donated: set[int] = set()
+        self._result: dict[int, int] = {}  # Of the whole program, for each argument that has one.
         for function in module.body.operations:
             attributes = function.attributes
-            if "sym_name" in attributes and attributes["sym_name"].value == "main":
-                self._block = function.regions[0].blocks[0]
-                results = [
-                    _get(a, "jax.result_info", "") for a in _get_all(attributes, "res_attrs")
-                ]
-                for argument in _get_all(attributes, "arg_attrs"):
-                    index = _get(argument, "tf.aliasing_output", None)
-                    unpaired = "" if "jax.buffer_donor" in argument else None
-                    self._destinations.append(
-                        unpaired if index is None else "".join(results[index : index + 1])
-                    )
+            if "sym_name" not in attributes or attributes["sym_name"].value != "main":
+                continue
+            self._block = function.regions[0].blocks[0]
+            if "arg_attrs" not in attributes:
+                continue
+            for i, marks in enumerate(attributes["arg_attrs"]):
+                if "tf.aliasing_output" in marks:
+                    self._result[i] = marks["tf.aliasing_output"].value
+                if "tf.aliasing_output" in marks or "jax.buffer_donor" in marks:
+                    self._donated.add(i)
 
-    def _destination(self, value: Any) -> str | None:
-        """None for an argument that is not donated, and empty for a value of unknown fate."""
-        if not isinstance(value.owner, mlir.ir.Block) or value.owner != self._block:
-            return ""
-        position = mlir.ir.BlockArgument(value).arg_number
-        return self._destinations[position] if self._destinations else None
-
-    def pairs(self, kernel: Kernel, leaf: Sequence[Any]) -> dict[int, int]:
+    def pairs(self, kernel: Kernel, leaf: Sequence[Any], *, returned: bool) -> dict[int, int]:
         """For each of a leaf's inputs that is to be overwritten, the index of the output.
 
-        JAX pairs donated arguments with results by their order. So in a function from
-        `(state, params)` to `(params, state)`, the new `mu` belongs in the old `nu`'s buffer.
+        `returned` says that the outputs are likely to be results of the whole program.
         """
-        free = {i: d for i, d in enumerate(map(self._destination, leaf)) if d is not None}
+        argument = {
+            i: mlir.ir.BlockArgument(value).arg_number
+            for i, value in enumerate(leaf)
+            if isinstance(value.owner, mlir.ir.Block) and value.owner == self._block
+        }
+        namesakes = {i: j for j, i in kernel.replaces.items()}
         pairs: dict[int, int] = {}
-
-        def claim(j: int, candidates: Sequence[int]) -> None:
-            for i in candidates:
-                fits = i in free and kernel.inputs[i][1] == kernel.outputs[j][1]
-                if fits and j not in pairs.values():
-                    pairs[i] = j
-                    del free[i]
-
-        for j, (name, _) in enumerate(kernel.outputs):
-            claim(j, [i for i, path in free.items() if re.search(rf"\.{name}\b", path)])
-        namesakes = kernel.replaces
-        displaced = any(namesakes.get(j) != i for i, j in pairs.items())
-        for j, i in namesakes.items():
-            claim(j, [i])
-        for j in namesakes if displaced else ():
-            claim(j, [i for i in namesakes.values() if free.get(i)])
+        for dtype in dict.fromkeys(kernel.inputs[i][1] for i in namesakes):
+            alike = [i for i, (_, d) in enumerate(kernel.inputs) if d == dtype]
+            replaced = [i for i in alike if i in namesakes]
+            donors = [i for i in alike if argument.get(i) in self._result]
+            if returned and len(donors) == len(replaced) and all(i in argument for i in replaced):
+                donors.sort(key=lambda i: self._result[argument[i]])
+                results = [self._result[argument[i]] for i in donors]
+                order = _order_of_results(replaced, argument, results)
+                pairs |= {donor: namesakes[i] for donor, i in zip(donors, order, strict=True)}
+            else:  # To overwrite an argument that is not donated, XLA would copy it first.
+                free = (i for i in replaced if i not in argument or argument[i] in self._donated)
+                pairs |= {i: namesakes[i] for i in free}
         return pairs
 
 
-def _get(attributes: Any, name: str, default: Any) -> Any:
-    return attributes[name].value if name in attributes else default
+def _order_of_results(inputs: list[int], argument: dict[int, int], results: list[int]) -> list[int]:
+    """Guesses the order in which the program returns what replaces `inputs`.
 
+    JAX pairs donated arguments with results by order alone. So in a function from `(state, params)`
+    to `(params, state)`, each result belongs in another input's buffer. The arrays of one tree keep
+    their distances when it moves, and that shows which way the trees were turned.
+    """
+    inputs = sorted(inputs, key=argument.__getitem__)
 
-def _get_all(attributes: Any, name: str) -> list[Any]:
-    return list(attributes[name]) if name in attributes else []
+    def distances_kept(order: list[int]) -> int:
+        steps = itertools.pairwise(zip(order, results, strict=True))
+        return sum(argument[b] - argument[a] == y - x for (a, x), (b, y) in steps)
+
+    return max((inputs[k:] + inputs[:k] for k in range(len(inputs))), key=distances_kept)

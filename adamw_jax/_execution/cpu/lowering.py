@@ -58,7 +58,9 @@ def lower(
             aliases = {
                 len(scalars) + i * len(leaf) + source: i * width + result
                 for i, leaf in enumerate(leaves[part] if in_place else ())
-                for source, result in donations.pairs(kernel, [x for x, _ in leaf]).items()
+                for source, result in donations.pairs(
+                    kernel, [x for x, _ in leaf], returned=use is Use.FINAL
+                ).items()
             }
         call = jax.ffi.ffi_lowering(target.name, operand_output_aliases=aliases)
         values = call(_with_types(ctx, args, avals), *(x for x, _ in args), table=table)
