@@ -156,7 +156,11 @@ def sharded(grads: Any, clip: bool) -> Heat:
     grads = jax.device_put(grads, {k: NamedSharding(mesh, spec) for k, spec in specs.items()})
 
     def contender(tx: Any, way: Any) -> Contender:
-        return in_jax(functools.partial(aj.init_sharded, tx), way(tx), grads)
+        found = in_jax(functools.partial(aj.init_sharded, tx), way(tx), grads)
+        # XLA's CPU collectives can deadlock, for any optimizer, when many steps are in flight.
+        advance = found.advance
+        found.advance = lambda: jax.block_until_ready(advance())
+        return found
 
     return {
         "optax": contender(optax_tx(clip), stock),

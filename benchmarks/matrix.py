@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks import interfaces, trees
 from benchmarks.timing import race, report
 
-DEFAULT_TREES = ["mlp", "1000-leaves", "resnet18", "odd-sizes", "scanned", "smollm2"]
+DEFAULT_TREES = [name for name in trees.TREES if name not in ("gpt2", "10000-leaves", "1b")]
 
 
 def rows_of(heat: interfaces.Heat, rounds: int, **labels: Any) -> list[dict[str, Any]]:

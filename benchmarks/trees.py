@@ -69,6 +69,21 @@ def _odd() -> Shapes:
     }
 
 
+def _recommender() -> Shapes:
+    rows = np.geomspace(3, 600_000, 26).astype(int).tolist()
+    shapes = {f"table{i}/embedding": (n, 24) for i, n in enumerate(rows)}
+    return shapes | _dense("top1", 351, 512) | _dense("top2", 512, 256) | _dense("top3", 256, 1)
+
+
+def _experts() -> Shapes:
+    shapes = {"embedding": (8000, 320)}
+    for i in range(4):
+        shapes |= _norm(f"l{i}/norm", 320) | {f"l{i}/router/kernel": (320, 16)}
+        for e in range(16):
+            shapes |= {f"l{i}/e{e}/up/kernel": (320, 720), f"l{i}/e{e}/down/kernel": (720, 320)}
+    return shapes
+
+
 TREES: dict[str, Callable[[], Shapes]] = {
     "gpt2": gpt2,
     "mlp": lambda: _dense("a", 784, 128) | _dense("b", 128, 128) | _dense("c", 128, 10),
@@ -78,6 +93,8 @@ TREES: dict[str, Callable[[], Shapes]] = {
     "smollm2": lambda: llama(30, 576, 1536, 192, 49152),
     "scanned": lambda: llama(8, 1024, 2816, 256, 8192, scan=True),
     "odd-sizes": _odd,
+    "recommender": _recommender,
+    "experts": _experts,
     "1b": lambda: llama(21, 2048, 5632, 256, 37000),
 }
 
