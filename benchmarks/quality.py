@@ -94,7 +94,9 @@ def main() -> None:
     task = {"pretrain": pretrain, "finetune": finetune}[args.task](corpus.read(args.text))
 
     Path("out/runs").mkdir(parents=True, exist_ok=True)
-    _, axes = plt.subplots(1, len(args.b2), figsize=(5 * len(args.b2), 3.6), squeeze=False)
+    _, axes = plt.subplots(
+        1, len(args.b2), figsize=(5 * len(args.b2), 3.6), squeeze=False, layout="constrained"
+    )
     rows = []
     for b2, axis in zip(args.b2, axes[0], strict=True):
         for recipe in args.recipes:

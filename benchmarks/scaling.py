@@ -1,11 +1,14 @@
 """How cost grows: with leaves, with parameters, with cores, and over a long-lived process."""
 
 import argparse
+import functools
 import gc
+import itertools
+import multiprocessing
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -24,46 +27,39 @@ def _resident_mb() -> int:
     return round(psutil.Process().memory_info().rss / 1e6)
 
 
-def leaves() -> Rows:
-    """Optax is left out past 3,000 leaves, where it takes minutes to compile."""
-    for count in (100, 1000, 3000, 10_000):
-        grads = trees.arrays(trees.small_leaves(count), "float32", 0)
-        ways = {"step": (peers.our_tx(True), peers.fused)}
-        if count <= 3000:
-            ways |= {
-                "update": (peers.our_tx(True), peers.stock),
-                "Optax": (peers.optax_tx(True), peers.stock),
-            }
-        heat = {name: peers.in_jax(tx.init, way(tx), grads) for name, (tx, way) in ways.items()}
-        for name, times in race(heat, 7).items():
-            yield {
-                "leaves": count,
-                "call": name,
-                "ms": np.median(times),
-                "compile s": heat[name].compile_s,
-            }
+def leaves(count: int) -> Rows:
+    """Beside a program that only returns its arguments, which is what JAX and XLA cost alone."""
+    grads = trees.arrays(trees.small_leaves(count), "float32", 0)
+    ours, theirs = peers.our_tx(True), peers.optax_tx(True)
+    jobs = {"step": (ours, peers.fused(ours), 1), "no-op": (ours, lambda _, carry: carry, 1)}
+    if count == 1000:  # Optax takes minutes to compile for many more.
+        jobs["Optax"] = theirs, peers.stock(theirs), 1
+        for name in ("step", "Optax"):
+            tx, update, _ = jobs[name]
+            jobs[f"{name}, 20 steps a call"] = tx, functools.partial(_twenty_steps, update), 20
+    heat = {name: peers.in_jax(tx.init, update, grads) for name, (tx, update, _) in jobs.items()}
+    for name, times in race(heat, 7).items():
+        ms = np.median(times) / jobs[name][2]
+        yield {"leaves": count, "call": name, "ms a step": ms, "compile s": heat[name].compile_s}
 
 
-def parameters() -> Rows:
-    for moments in ("bfloat16", "packed16"):
-        for shapes in (
-            trees.llama(1, 2048, 5632, 256, 27000),
-            trees.llama(6, 2048, 5632, 256, 37000),
-            trees.TREES["1b"](),
-        ):
-            size, before = trees.count(shapes), _resident_mb()
-            tx = peers.our_tx(True, moments=moments)
-            contender = peers.in_jax(tx.init, peers.fused(tx), trees.arrays(shapes, "bfloat16", 0))
-            ms = np.median(race({"": contender}, 5)[""])
-            yield {
-                "moments": moments,
-                "parameters": size,
-                "ms": ms,
-                "ns a parameter": 1e6 * ms / size,
-                "resident B a parameter": 1e6 * (_resident_mb() - before) / size,
-                "temp MB": (contender.temp_bytes or 0) / 1e6,
-            }
-            del contender
+def _twenty_steps(update: peers.Update, grads: Any, carry: Any) -> Any:
+    return jax.lax.fori_loop(0, 20, lambda _, carry: update(grads, carry), carry)
+
+
+def parameters(moments: str, layers: int) -> Rows:
+    shapes, before = trees.llama(layers, 2048, 5632, 256, 37000), _resident_mb()
+    tx, size = peers.our_tx(True, moments=moments), trees.count(shapes)
+    contender = peers.in_jax(tx.init, peers.fused(tx), trees.arrays(shapes, "bfloat16", 0))
+    ms = np.median(race({"": contender}, 5)[""])
+    yield {
+        "moments": moments,
+        "parameters": size,
+        "ms": ms,
+        "ns a parameter": 1e6 * ms / size,
+        "resident MB": _resident_mb() - before,
+        "temp MB": (contender.temp_bytes or 0) / 1e6,
+    }
 
 
 def cores() -> Rows:
@@ -102,12 +98,30 @@ def imports() -> Rows:
     yield {"import optax, s": theirs, "then import adamw_jax, s": ours}
 
 
+STUDIES: dict[Callable[..., Rows], list[tuple[Any, ...]]] = {
+    leaves: [(100,), (1000,), (3000,), (10_000,)],
+    parameters: list(itertools.product(("bfloat16", "packed16"), (1, 6, 21))),
+    cores: [()],
+    soak: [()],
+    imports: [()],
+}
+
+
+def _collect(study: Callable[..., Rows], *args: Any) -> list[dict[str, Any]]:
+    jax.jit(lambda x: x + 1)(0.0)
+    return list(study(*args))
+
+
 def main() -> None:
-    studies = {f.__name__: f for f in (leaves, parameters, cores, soak, imports)}
+    studies = {study.__name__: study for study in STUDIES}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--studies", nargs="+", choices=studies, default=list(studies))
     for name in parser.parse_args().studies:
-        report(f"scaling-{name}", list(studies[name]()))
+        rows = []
+        for args in STUDIES[studies[name]]:  # In a new process each, as malloc keeps what it frees.
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                rows += pool.apply(_collect, (studies[name], *args))
+        report(f"scaling-{name}", rows)
 
 
 if __name__ == "__main__":

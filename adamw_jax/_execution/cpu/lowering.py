@@ -15,7 +15,7 @@ from adamw_jax._execution.cpu import build, runtime
 from adamw_jax._execution.cpu.donation import Donations
 from adamw_jax._execution.kernel import Kernel, Use
 
-LEAVES_PER_CALL = 64
+LEAVES_PER_CALL = 32
 """A call costs about as much as a small leaf; XLA's compile time grows faster than its operands."""
 ELEMENTS_PER_UNALIASED_CALL = 1 << 18
 """Results that do not overwrite their inputs are temporaries, and small calls share their space."""
