@@ -1,15 +1,15 @@
 """Every interface on every shape of tree, as speed-ups over Optax doing the same job."""
 
 import argparse
-import gc
 from typing import Any
 
 import jax
 import numpy as np
 
 from benchmarks import interfaces, trees
-from benchmarks.timing import race, report
+from benchmarks.timing import in_new_process, race, report
 
+HEATS = interfaces.ONE_DEVICE | interfaces.SEVERAL_DEVICES
 DEFAULT_TREES = [name for name in trees.TREES if name not in ("gpt2", "10000-leaves", "1b")]
 
 
@@ -32,23 +32,25 @@ def rows_of(heat: interfaces.Heat, rounds: int, **labels: Any) -> list[dict[str,
     ]
 
 
+def run_heat(name: str, tree: str, args: argparse.Namespace) -> list[dict[str, Any]]:
+    jax.config.update("jax_num_cpu_devices", args.devices)
+    grads = trees.arrays(trees.TREES[tree](), "float32", 0)
+    return rows_of(HEATS[name](grads, not args.no_clip), args.rounds, tree=tree)
+
+
 def main() -> None:
-    heats = interfaces.ONE_DEVICE | interfaces.SEVERAL_DEVICES
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trees", nargs="+", choices=trees.TREES, default=DEFAULT_TREES)
-    parser.add_argument("--heats", nargs="+", choices=heats)
+    parser.add_argument("--heats", nargs="+", choices=HEATS)
     parser.add_argument("--devices", type=int, default=1, help="CPU devices, for pmap and sharding")
     parser.add_argument("--no-clip", action="store_true")
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
-    jax.config.update("jax_num_cpu_devices", args.devices)
     default = interfaces.ONE_DEVICE if args.devices == 1 else interfaces.SEVERAL_DEVICES
-    jax.jit(lambda x: x + 1)(0.0)
     for tree in args.trees:
-        grads, rows = trees.arrays(trees.TREES[tree](), "float32", 0), []
+        rows = []
         for name in args.heats or default:
-            rows += rows_of(heats[name](grads, not args.no_clip), args.rounds, tree=tree)
-            gc.collect()
+            rows += in_new_process(run_heat, name, tree, args)
         suffix = "-no-clip" * args.no_clip + f"-{args.devices}-devices" * (args.devices > 1)
         report(f"matrix-{tree}{suffix}", rows, clip=not args.no_clip)
 

@@ -4,7 +4,6 @@ import argparse
 import functools
 import gc
 import itertools
-import multiprocessing
 import subprocess
 import sys
 import time
@@ -17,7 +16,7 @@ import psutil
 
 import adamw_jax as aj
 from benchmarks import peers, trees
-from benchmarks.timing import race, report
+from benchmarks.timing import in_new_process, race, report
 
 Rows = Iterator[dict[str, Any]]
 
@@ -118,9 +117,8 @@ def main() -> None:
     parser.add_argument("--studies", nargs="+", choices=studies, default=list(studies))
     for name in parser.parse_args().studies:
         rows = []
-        for args in STUDIES[studies[name]]:  # In a new process each, as malloc keeps what it frees.
-            with multiprocessing.get_context("spawn").Pool(1) as pool:
-                rows += pool.apply(_collect, (studies[name], *args))
+        for args in STUDIES[studies[name]]:
+            rows += in_new_process(_collect, studies[name], *args)
         report(f"scaling-{name}", rows)
 
 

@@ -1,8 +1,10 @@
 """Interleaved timing, and the output that every benchmark shares."""
 
+import concurrent.futures
 import dataclasses
 import importlib.metadata
 import json
+import multiprocessing
 import os
 import platform
 import time
@@ -43,6 +45,12 @@ def looped(function: Callable[..., Any], grads: Any, carry: Any) -> Contender:
         contender.compile_s = time.perf_counter() - start
         contender.temp_bytes = compiled.memory_analysis().temp_size_in_bytes
     return contender
+
+
+def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
+    """Malloc keeps what XLA frees, so one measurement would crowd and skew the next."""
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
 
 
 def tree_bytes(tree: Any) -> int:

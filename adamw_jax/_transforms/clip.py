@@ -46,7 +46,8 @@ def global_norm(leaves: Sequence[jax.Array], shard_axes: Sequence[tuple[str, ...
     root = jnp.where(
         squared == 0, 0, jnp.sqrt(jnp.where(squared == 0, 1, squared))
     )  # Finite slope.
-    return jnp.where(fits, root, root / _SHRINK)
+    # The division goes last: XLA would copy a cheaper tail, sums and all, into each leaf's pass.
+    return root / jnp.where(fits, 1, jnp.asarray(_SHRINK, dtype))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)

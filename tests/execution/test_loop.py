@@ -189,3 +189,11 @@ def test_an_unknown_backend_is_an_error(monkeypatch):
     monkeypatch.setenv("ADAMW_JAX_BACKEND", "cuda")
     with pytest.raises(ValueError, match="ADAMW_JAX_BACKEND='cuda'"):
         helpers.compiled(aj.adamw(0.1), BIG)
+
+
+def test_under_pmap_the_loop_is_in_place_too():
+    tx, params = aj.adamw(0.1, clip_norm=1.0), jnp.ones((2, 1000, 1000))
+    step = jax.pmap(lambda g, p, s: aj.step(tx, g, s, p), donate_argnums=(1, 2))
+    program = step.lower(params, params, jax.pmap(tx.init)(params)).compile()
+    assert uses_loop(program.as_text())
+    assert program.memory_analysis().temp_size_in_bytes < 40_000

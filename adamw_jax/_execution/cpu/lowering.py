@@ -38,6 +38,8 @@ def lower(
         return None
     typed: list[Typed] = list(zip(operands, ctx.avals_in, strict=True))
     scalars, leaves = kernel.split(typed)
+    if not kernel.summed:
+        leaves = [[_before_reshape(x) for x in leaf] for leaf in leaves]
     sizes, width = [leaf[0][1].size for leaf in leaves], len(kernel.outputs)
     in_place = not (use is Use.PROVISIONAL and _is_under_cond())
     donations = Donations(ctx.module_context.module)
@@ -46,15 +48,13 @@ def lower(
         args = [*scalars, *(x for leaf in leaves[part] for x in leaf)]
         table = runtime.table(sizes[part], tags[part])
         if kernel.summed:  # The loop adds to one vector of partial sums for each chunk.
-            sharding = ctx.avals_out[0].sharding.update(spec=PartitionSpec(None, None))
-            shape = (int(table[0]), target.lanes)
-            avals = [aval.update(shape=shape, sharding=sharding) for aval in ctx.avals_out]
+            avals = [_reshaped(aval, (int(table[0]), target.lanes)) for aval in ctx.avals_out]
             aliases = {len(args) + j: j for j in range(width)}
             args += zip(
                 _call_jax(ctx, functools.partial(_zeros, avals), [], avals), avals, strict=True
             )
         else:
-            avals = ctx.avals_out[part.start * width : part.stop * width]
+            avals = list(ctx.avals_out[part.start * width : part.stop * width])
             aliases = {
                 len(scalars) + i * len(leaf) + source: i * width + result
                 for i, leaf in enumerate(leaves[part] if in_place else ())
@@ -62,11 +62,16 @@ def lower(
                     kernel, [x for x, _ in leaf], returned=use is Use.FINAL
                 ).items()
             }
+            for source, result in aliases.items():
+                avals[result] = _reshaped(avals[result], args[source][1].shape)
         call = jax.ffi.ffi_lowering(target.name, operand_output_aliases=aliases)
         values = call(_with_types(ctx, args, avals), *(x for x, _ in args), table=table)
         results += zip(values, avals, strict=True)
     if not kernel.summed:
-        return [value for value, _ in results]
+        return [
+            x[0] if x[1].shape == aval.shape else _reshape(ctx, x, aval)
+            for x, aval in zip(results, ctx.avals_out, strict=True)
+        ]
 
     def totals(*partials: jax.Array) -> list[jax.Array]:
         return [jnp.concatenate(partials[j::width]).sum() for j in range(width)]
@@ -81,6 +86,27 @@ def _calls(sizes: Sequence[int], max_elements: float) -> Iterator[slice]:
         if end - start == LEAVES_PER_CALL or elements >= max_elements or end == len(sizes):
             yield slice(start, end)
             start, elements = end, 0
+
+
+def _before_reshape(x: Typed) -> Typed:
+    """`pmap` squeezes each argument, and XLA copies what is reshaped before it is overwritten.
+
+    The loop sees only a run of elements, so it can as well take the original.
+    """
+    value, aval = x
+    if isinstance(value.owner, mlir.ir.Block) or value.owner.name != "stablehlo.reshape":
+        return x
+    source = value.owner.operands[0]
+    return source, _reshaped(aval, tuple(source.type.shape))
+
+
+def _reshaped(aval: Any, shape: tuple[int, ...]) -> Any:
+    sharding = aval.sharding.update(spec=PartitionSpec(*[None] * len(shape)))
+    return aval.update(shape=shape, sharding=sharding)
+
+
+def _reshape(ctx: mlir.LoweringRuleContext, x: Typed, aval: Any) -> Any:
+    return _call_jax(ctx, lambda array: [array.reshape(aval.shape)], [x], [aval])[0]
 
 
 def _is_under_cond() -> bool:
