@@ -15,7 +15,7 @@ def main() -> None:
     for axis, key, label in zip(
         axes,
         ("ms", "state B/param"),
-        ("ms a step (log scale)", "bytes of state a parameter"),
+        ("ms a step", "bytes of state a parameter"),
         strict=True,
     ):
         axis.bar_label(
@@ -23,7 +23,6 @@ def main() -> None:
         )
         axis.set_xlabel(label)
         axis.spines[["top", "right"]].set_visible(False)
-    axes[0].set(xscale="log", xlim=(10, 2 * rows[0]["ms"]))
     figure.suptitle("GPT-2 124M, with clipping")
     figure.savefig("out/speed.png", dpi=110)
 
