@@ -50,7 +50,7 @@ def numpy_result():
 
 class TestThousandSteps(chex.TestCase):
     @chex.variants(with_jit=True, without_jit=True)
-    @parameterized.parameters(aj.step, stock)
+    @parameterized.named_parameters(("step", aj.step), ("update", stock))
     def test_match_numpy_optax_and_torch(self, way):
         tx = aj.adamw(SCHEDULE, clip_norm=CLIP)
         take_step = self.variant(lambda *args: way(tx, *args))
