@@ -86,10 +86,8 @@ class Adam(Stage):
         checks.check_choice("moments", self.moments, MOMENTS)
         checks.check_seed(self.seed)
         if self.mu_dtype is not None:
-            name, wide = (
-                jnp.dtype(self.mu_dtype).name,
-                ("float32", "float64", "complex64", "complex128"),
-            )
+            name = jnp.dtype(self.mu_dtype).name
+            wide = ("float32", "float64", "complex64", "complex128")
             checks.check_choice("mu_dtype", name, ("bfloat16", "float16", *wide))
             if self.moments not in ("float32", name):
                 raise ValueError(

@@ -43,9 +43,8 @@ def global_norm(leaves: Sequence[jax.Array], shard_axes: Sequence[tuple[str, ...
         plain, shrunk = plain + sums["plain"].astype(dtype), shrunk + sums["shrunk"].astype(dtype)
     fits = plain < np.inf
     squared = jnp.where(fits, plain, shrunk)
-    root = jnp.where(
-        squared == 0, 0, jnp.sqrt(jnp.where(squared == 0, 1, squared))
-    )  # Finite slope.
+    zero = squared == 0  # Where the root's slope would be infinite.
+    root = jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, squared)))
     # The division goes last: XLA would copy a cheaper tail, sums and all, into each leaf's pass.
     return root / jnp.where(fits, 1, jnp.asarray(_SHRINK, dtype))
 

@@ -70,9 +70,8 @@ def _round(dtype: np.dtype, x: jax.Array, noise: jax.Array | None) -> jax.Array:
             return bits + (2 ** (dropped - 1) - 1) + (bits >> dropped & 1)
         return bits + (noise >> 32 - dropped)
 
-    if (
-        dtype == jnp.bfloat16
-    ):  # The high half of a float32, which is all of a quiet NaN that counts.
+    if dtype == jnp.bfloat16:
+        # The high half of a float32, which is all of a quiet NaN that counts.
         bits = jnp.where(jnp.abs(x) < largest, carry(to_bits(x)), to_bits(x))
         return lax.bitcast_convert_type((bits >> 16).astype(np.uint16), dtype)
     tiny = float(info.smallest_normal)

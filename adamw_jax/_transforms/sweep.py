@@ -154,10 +154,8 @@ class Sweep:
         ends = self.whole or any(isinstance(s, LearningRate) for s in self.plan.stages)
         if is_hole(leaf):
             return leaf
-        if (
-            self.grads[i] is None and not ends
-        ):  # Or the next stage in an optax.chain would decay it.
-            return None
+        if self.grads[i] is None and not ends:
+            return None  # Or the next stage in an optax.chain would decay it.
         if is_inexact(dtype):
             return jnp.full_like(leaf, -0.0, dtype)  # Adding -0 changes nothing, not even a -0.
         if dtype is None or jnp.issubdtype(dtype, jax.dtypes.extended):

@@ -1,6 +1,8 @@
 """The CPU loop against plain XLA."""
 
 import functools
+import re
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -174,6 +176,19 @@ def test_nor_does_any_order_of_arguments_and_results(arguments, results, donated
     program = jitted.lower(*args).compile()
     assert program.memory_analysis().temp_size_in_bytes < 10_000
     assert_same_bits(program(*args), expected)
+
+
+@pytest.mark.skipif(
+    not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs Linux's huge pages"
+)
+def test_a_large_fresh_result_is_marked_for_huge_pages():
+    tx, params = aj.adamw(0.1), jnp.ones((3000, 3000))  # So large that malloc maps it afresh.
+    result = aj.step(tx, params, tx.init(params), params)[0].block_until_ready()
+    address = result.unsafe_buffer_pointer() + result.nbytes // 2
+    mapping = r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$"
+    mappings = re.findall(mapping, Path("/proc/self/smaps").read_text(), re.DOTALL | re.MULTILINE)
+    (flags,) = (f for start, end, f in mappings if int(start, 16) <= address < int(end, 16))
+    assert "hg" in flags.split()
 
 
 def test_one_loop_serves_all_shapes_and_hyperparameters():

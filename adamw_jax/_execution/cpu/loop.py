@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from adamw_jax._execution.cpu import pages
 from adamw_jax._execution.cpu.translate import Cpu, Translator, Vector
 from adamw_jax._execution.kernel import Kernel
 
@@ -14,7 +15,9 @@ def source(kernel: Kernel, cpu: Cpu) -> str:
     """Defines `handler`, the FFI target of `kernel`. The lanes divide `runtime.ALIGNMENT`."""
     code = Translator(cpu)
     body = _body(kernel, code)
-    return "\n".join([_PRELUDE, *code.declarations, body, _stretch(kernel, cpu.lanes)])
+    return "\n".join(
+        [_PRELUDE, pages.source(), *code.declarations, body, _stretch(kernel, cpu.lanes)]
+    )
 
 
 _PRELUDE = """
@@ -113,6 +116,8 @@ def _stretch(kernel: Kernel, lanes: int) -> str:
                 copy_in.append(f"store {zeros}, ptr {x}.pad, align 64")
                 copy_in.append(f"call ptr @memcpy(ptr {x}.pad, ptr {x}.tail, i64 {x}.bytes)")
             elif not partials:
+                setup.append(f"{x}.size = mul i64 %size, {dtype.itemsize}")
+                setup.append(f"call void @advise(ptr {x}.data, i64 {x}.size, i64 %index)")
                 copy_out.append(f"call ptr @memcpy(ptr {x}.tail, ptr {x}.pad, i64 {x}.bytes)")
     return _STRETCH.format(
         lanes=lanes,
@@ -126,7 +131,7 @@ def _stretch(kernel: Kernel, lanes: int) -> str:
 
 _STRETCH = """
 define internal void @stretch(
-    ptr %args, ptr %rets, i64 %leaf, i64 %index, i64 %count, i64 %tag, i64 %chunk) {{
+    ptr %args, ptr %rets, i64 %leaf, i64 %size, i64 %index, i64 %count, i64 %tag, i64 %chunk) {{
   %rest = urem i64 %count, {lanes}
   %whole = sub i64 %count, %rest
   {setup}

@@ -129,7 +129,9 @@ overlap:
 run:
   %index = sub i64 %low, %start
   %tag = field i64 %row, 16
-  call void %loop(ptr %args, ptr %rets, i64 %leaf, i64 %index, i64 %count, i64 %tag, i64 %chunk)
+  %size = sub i64 %end, %start
+  call void %loop(ptr %args, ptr %rets, i64 %leaf, i64 %size, i64 %index, i64 %count, i64 %tag,
+                  i64 %chunk)
   br label %advance
 advance:
   %next_leaf = add i64 %leaf, 1
