@@ -135,6 +135,14 @@ def test_equinox_also_stacked_in_an_unnamed_list(way):
     ]
 
 
+def test_the_settings_of_an_equinox_model_stay_python_values():
+    model = eqx.nn.Sequential([eqx.nn.Linear(4, 4, key=jax.random.key(0)), eqx.nn.Dropout(0.1)])
+    tx, arrays = aj.adamw(0.1), eqx.filter(model, eqx.is_array)
+    new = eqx.apply_updates(model, tx.update(arrays, tx.init(arrays), model)[0])
+    assert type(new[1].p) is float and new[1].inference is False
+    assert jnp.all(new[0].weight != model[0].weight)
+
+
 def test_haiku():
     def forward(x):
         block = hk.layer_stack(3)(lambda x: hk.Linear(4)(hk.LayerNorm(-1, True, True)(x)))

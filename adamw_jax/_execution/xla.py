@@ -29,13 +29,13 @@ def _run_leaf(
 ) -> list[jax.Array]:
     # Inputs may be sharded differently (ZeRO): work at the finest split, and convert back after.
     finest = max(leaf, key=lambda x: sum(axis is not None for axis in jax.typeof(x).sharding.spec))
-    elements = [_typed_like(x, finest) for x in leaf]
+    elements = [typed_like(x, finest) for x in leaf]
     outputs = kernel(scalars, elements, _positions(finest, tag))
     results = [outputs[name] for name in sorted(outputs)]
     if kernel.summed:
         return [jnp.sum(x) for x in results]
     inputs = {name: x for (name, _), x in zip(kernel.inputs, leaf, strict=True)}
-    return [_typed_like(outputs[name], inputs.get(name, finest)) for name in sorted(outputs)]
+    return [typed_like(outputs[name], inputs.get(name, finest)) for name in sorted(outputs)]
 
 
 def _positions(leaf: jax.Array, tag: jax.Array) -> Position:
@@ -63,7 +63,8 @@ def varying_axes(x: jax.Array) -> frozenset[str]:
     return jax.typeof(x).manual_axis_type.varying
 
 
-def _typed_like(x: jax.Array, model: jax.Array) -> jax.Array:
+def typed_like(x: jax.Array, model: jax.Array) -> jax.Array:
+    """On an Explicit mesh, `x` sharded as `model` is."""
     sharding = jax.typeof(model).sharding
     if sharding.mesh.explicit_axes and jax.typeof(x).sharding != sharding:
         return jax.sharding.reshard(x, sharding)

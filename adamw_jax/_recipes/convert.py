@@ -1,6 +1,7 @@
 """Moves a run between optimizers: from Optax, to Optax, and between storage formats."""
 
 import collections
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -44,33 +45,37 @@ def fill(
     """Gives a fresh state the count and moments, and whatever else of `old` it has a place for."""
     if not moments.adam_nodes(fresh):
         raise TypeError("tx holds no Adam, so it has no place for the moments.")
+    if np.ndim(count):
+        raise ValueError(
+            f"The saved count has shape {np.shape(count)}, as under pmap or vmap. Convert one "
+            "replica's state and parameters, and replicate the result."
+        )
     tree = Tree(params)
     for name in saved.keys() - set(tree.names):
         raise ValueError(
             f"The saved state has moments for {name!r}, which is no parameter."
             f"{nearest(name, tree.names)}"
         )
-    unpaired: dict[type, collections.deque[Any]] = collections.defaultdict(collections.deque)
+    unpaired: dict[object, collections.deque[Any]] = collections.defaultdict(collections.deque)
     for node in _nodes(old):
         unpaired[_kind(node)].append(node)
-    ours = list(unpaired.pop(State, ()))
+    ours = [node for node in _nodes(old) if isinstance(node, State)]
 
     def rebuild(node: Any) -> Any:
         if not _is_node(node):
             return node
         twins = unpaired[_kind(node)]
-        if isinstance(node, State | optax.ScaleByAdamState):
-            new = moments.write(node, saved, tree) | _bookkeeping(node, ours)
-        else:
-            new = _payload(node, twins.popleft()) if twins else {}
-        if "count" in node._fields and "count" not in new:
-            new["count"] = moments.placed_like(count, node.count)
+        new = moments.write(node, saved, tree) | _bookkeeping(node, ours)
+        if field := _step_field(node):
+            new[field] = moments.placed_like(count, getattr(node, field))
+        if twins and _kind(node) not in (State, optax.ScaleByAdamState):
+            new |= _payload(node, twins.popleft())
         for field in _nested(node):
             new[field] = jax.tree.map(rebuild, getattr(node, field), is_leaf=_is_node)
         return node._replace(**new)
 
     result = jax.tree.map(rebuild, fresh, is_leaf=_is_node)
-    for node in (*ours, *(node for nodes in unpaired.values() for node in nodes)):
+    for node in itertools.chain(*unpaired.values()):
         _check_nothing_is_lost(node, count)
     return result
 
@@ -79,8 +84,19 @@ def _is_node(x: Any) -> bool:
     return isinstance(x, tuple) and hasattr(x, "_fields")
 
 
-def _kind(node: Any) -> type:
-    return State if isinstance(node, State) else type(node)
+def _kind(node: Any) -> object:
+    """A chain around a wrapped Adam is itself a wrapper, and may count steps that Adam skips."""
+    if not isinstance(node, State):
+        return type(node)
+    return "outer chain" if moments.adam_nodes(node) and not moments.formats(node) else State
+
+
+def _step_field(node: Any) -> str | None:
+    """The field that follows Adam's step. An average's `count` is its own, and starts afresh."""
+    if isinstance(node, optax.MultiStepsState):
+        return "gradient_step"
+    is_schedule = node._fields == ("count",) or "hyperparams" in node._fields
+    return "count" if is_schedule or isinstance(node, State | optax.ScaleByAdamState) else None
 
 
 def _nested(node: Any) -> list[str]:
@@ -103,13 +119,14 @@ def _nodes(state: PyTree) -> Iterator[Any]:
 
 def _payload(node: Any, twin: Any) -> dict[str, PyTree]:
     """The fields of another transformation's state, such as the sums of `optax.MultiSteps`."""
-    own = set(node._fields).difference(_nested(node), ["hyperparams"])  # Those are the new tx's.
+    shared = set(node._fields) & set(twin._fields)
+    own = shared.difference(_nested(node), ["hyperparams"])  # Those are the new tx's.
     return {field: _overlay(getattr(node, field), getattr(twin, field)) for field in own}
 
 
 def _bookkeeping(node: Any, ours: Any) -> dict[str, PyTree]:
     new: dict[str, PyTree] = {}
-    for old in ours:
+    for old in ours if isinstance(node, State) else ():
         for field in ("residual", "last_lr", "skipped", "skipped_in_a_row"):
             if field in node._fields and field in old._fields:
                 new[field] = _overlay(new.get(field, getattr(node, field)), getattr(old, field))

@@ -1,18 +1,14 @@
 """The scalars of a state that are worth logging."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from adamw_jax._transforms.formats import formats_in
 from adamw_jax._transforms.state import NOT_MEASURED, find_states
 from adamw_jax._transforms.tree import PyTree, unboxed
-
-_FIELDS = {
-    "step": "count",
-    "learning_rate": "last_lr",
-    "grad_norm": "grad_norm",
-    "skipped_steps": "skipped",
-}
 
 
 def metrics(state: PyTree) -> dict[str, jax.Array]:
@@ -25,16 +21,19 @@ def metrics(state: PyTree) -> dict[str, jax.Array]:
     states = find_states(state)
     if not states:
         raise TypeError(f"This {type(state).__name__} holds no state of an adamw_jax transform.")
-    found: dict[str, jax.Array] = {}
-    for node in states:
-        values = {
-            key: unboxed(getattr(node, field))
-            for key, field in _FIELDS.items()
-            if field in node._fields
-        }
-        if (norm := values.get("grad_norm")) is not None:
-            values["grad_norm"] = jnp.where(norm < 0, np.nan, norm)
-            if not isinstance(norm, jax.core.Tracer) and jnp.all(norm == NOT_MEASURED):
-                del values["grad_norm"], values["skipped_steps"]
-        found = values | found
+    # A chain around a wrapped Adam has a count and a norm of its own, which say less.
+    states.sort(key=lambda node: not formats_in(node))
+
+    def values(field: str) -> list[jax.Array]:
+        return [unboxed(getattr(node, field)) for node in states if field in node._fields]
+
+    found = {"step": values("count")[0]}
+    if rates := values("last_lr"):
+        found["learning_rate"] = rates[0]
+    if norms := values("grad_norm"):
+        norm = functools.reduce(lambda a, b: jnp.where(a == NOT_MEASURED, b, a), norms)
+        if isinstance(norm, jax.core.Tracer) or jnp.any(norm != NOT_MEASURED):
+            found["grad_norm"] = jnp.where(norm < 0, np.nan, norm)
+            if skips := values("skipped"):
+                found["skipped_steps"] = functools.reduce(jnp.maximum, skips)
     return found

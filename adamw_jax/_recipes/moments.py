@@ -12,7 +12,7 @@ import optax
 from adamw_jax._execution import Arrays
 from adamw_jax._transforms.formats import Format, formats_in
 from adamw_jax._transforms.state import State
-from adamw_jax._transforms.tree import PyTree, Tree, is_hole, nearest, unboxed
+from adamw_jax._transforms.tree import PyTree, Tree, dtype_of, is_hole, nearest, unboxed
 
 _FLOAT32 = Format("float32")
 _HALFWAY = np.uint32(2**31)  # In place of random bits, this rounds to nearest.
@@ -147,6 +147,9 @@ def _checked(saved: Mapping[str, Arrays], format_: Format, tree: Tree, i: int) -
 
 def placed_like(x: Any, model: jax.Array) -> jax.Array:
     """A copy, so that donating the new state leaves the old one whole."""
+    if jnp.issubdtype(dtype_of(model), jax.dtypes.prng_key):
+        data = placed_like(jax.random.key_data(x), jax.random.key_data(model))
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(model))
     if isinstance(getattr(model, "sharding", None), jax.sharding.NamedSharding):
         return jnp.array(jax.device_put(x, model.sharding), model.dtype)
     return jnp.array(np.asarray(x), model.dtype)

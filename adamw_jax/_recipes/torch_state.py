@@ -167,7 +167,7 @@ def _layouts(transpose: Transposes, tree: Tree) -> Mapping[str, Layout]:
     if isinstance(transpose, Selector):
         transpose = [n for n, flag in zip(tree.names, transpose.resolve(tree), strict=True) if flag]
     if not isinstance(transpose, Mapping):
-        paths = [transpose] if isinstance(transpose, str) else transpose
+        paths = [transpose] if isinstance(transpose, str) else list(transpose)
         ranks = dict(zip(tree.names, map(len, tree.shapes), strict=True))
         for path in (path for path in paths if ranks.get(path, 0) > 2):
             raise ValueError(

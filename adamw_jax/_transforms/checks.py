@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from adamw_jax._transforms.tree import is_16_bit
+
 Number: TypeAlias = jax.typing.ArrayLike
 NumberOrSchedule: TypeAlias = Number | Callable[[jax.Array], Number]
 
@@ -45,7 +47,7 @@ def check_rate(name: str, value: Any) -> None:
 def check_precise(name: str, value: Any, below: float = math.inf) -> None:
     """A beta or an epsilon, which 16 bits cannot hold: in bfloat16, 0.999 is 1."""
     dtype = getattr(value, "dtype", None)
-    if dtype in (jnp.bfloat16, jnp.float16):
+    if is_16_bit(dtype):
         raise ValueError(
             f"{name} has dtype {dtype}, which is too coarse for it. Pass a Python or float32 "
             "number; under optax.inject_hyperparams, pass hyperparam_dtype=jnp.float32."

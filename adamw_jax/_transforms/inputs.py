@@ -3,35 +3,38 @@
 from typing import Any
 
 import jax
-import numpy as np
 
 from adamw_jax._transforms.plan import Plan
 from adamw_jax._transforms.state import State
 from adamw_jax._transforms.tree import PyTree, Tree, dtype_of, is_hole
 
+_GRADIENTS = "Take the gradient of the very tree that you pass as params; use None for no gradient."
 _CONVERT = "Use the state from this optimizer's init, or convert_state(tx, state, params)."
 
 
 def gradients(plan: Plan, grads: PyTree) -> tuple[list[Any], dict[int, Any]]:
     """All gradients in the parameters' order, and those of the leaves that take this step."""
-    tree = plan.tree
-    remedy = "Take the gradient of the very tree that you pass as params; use None for no gradient."
-    leaves = tree.align(Tree(grads), "the gradients", remedy)
-    moving = {}
-    for i in plan.trained:
-        g, dtype = leaves[i], dtype_of(leaves[i])
-        if is_hole(g) or dtype is jax.dtypes.float0:
-            continue
-        if dtype is None or getattr(g, "shape", ()) != tree.shapes[i]:
-            got = "is a " + type(g).__name__ if dtype is None else f"has shape {np.shape(g)}"
+    leaves = plan.tree.align(Tree(grads), "the gradients", _GRADIENTS)
+    moving = {
+        i: g
+        for i in plan.trained
+        if not is_hole(g := leaves[i]) and dtype_of(g) is not jax.dtypes.float0
+    }
+    return leaves, moving
+
+
+def check_gradients(tree: Tree, moving: dict[int, Any], *, per_example: bool) -> None:
+    """`per_example` allows one more leading axis, which a foreign transformation may sum over."""
+    for i, g in moving.items():
+        dtype, shape = dtype_of(g), getattr(g, "shape", ())
+        if dtype is None or tree.shapes[i] not in (shape, shape[per_example:]):
+            got = "is a " + type(g).__name__ if dtype is None else f"has shape {shape}"
             raise ValueError(
                 f"The gradient of {tree.label(i)} {got}, but the parameter has shape "
-                f"{tree.shapes[i]}. {remedy} Average per-example or per-device gradients first."
+                f"{tree.shapes[i]}. {_GRADIENTS} Average per-example or per-device gradients first."
             )
         if dtype.kind == "c" and tree.dtypes[i].kind != "c":
-            raise TypeError(f"{tree.label(i)} is real, but its gradient is {dtype}. {remedy}")
-        moving[i] = g
-    return leaves, moving
+            raise TypeError(f"{tree.label(i)} is real, but its gradient is {dtype}. {_GRADIENTS}")
 
 
 def check_fields(state: Any, fields: tuple[str, ...]) -> None:

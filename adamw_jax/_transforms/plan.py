@@ -6,11 +6,9 @@ import functools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
-import jax.numpy as jnp
-
 from adamw_jax._transforms.groups import Group, assign
 from adamw_jax._transforms.stage import Slot, Stage
-from adamw_jax._transforms.tree import Tree
+from adamw_jax._transforms.tree import Tree, is_16_bit
 
 _recorded: contextvars.ContextVar[list["Plan"]] = contextvars.ContextVar("plans")
 
@@ -57,4 +55,4 @@ class Plan:
 
     @property
     def has_16_bit_weights(self) -> bool:
-        return any(self.tree.dtypes[i] in (jnp.bfloat16, jnp.float16) for i in self.trained)
+        return any(is_16_bit(self.tree.dtypes[i]) for i in self.trained)

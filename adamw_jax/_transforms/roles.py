@@ -95,7 +95,7 @@ def _is_vector(leaf: _Leaf, folder: _Folder) -> bool:
     in_a_norm = _names_a_norm(leaf.module) and rank < 4  # `conv_bn` holds a convolution.
     if rank < 2 or words == ("a", "log"):  # Mamba's decay rates.
         return True
-    if _has(_TABLE, last) or last == ("kernel",):
+    if _has(_TABLE, last) or (last == ("kernel",) and not (words == last and in_a_norm)):
         return False
     if _has(_BIAS, words) or _names_a_norm(words):
         return True

@@ -13,7 +13,7 @@ from adamw_jax._transforms import checks, floats, noise
 from adamw_jax._transforms.checks import Number
 from adamw_jax._transforms.groups import Group
 from adamw_jax._transforms.stage import Bound, Scalars, Slot, Stage, Step
-from adamw_jax._transforms.tree import Tree, working_dtype
+from adamw_jax._transforms.tree import Tree, is_16_bit, working_dtype
 
 RoundingName = Literal["stochastic", "compensated", "nearest"]
 
@@ -92,7 +92,7 @@ class Rounding(Stage):
         return ("residual",) if self.rounding == "compensated" else ()
 
     def choose(self, tree: Tree, groups: Sequence[Group | None]) -> list[bool | None]:
-        return [True if dtype in (jnp.bfloat16, jnp.float16) else None for dtype in tree.dtypes]
+        return [True if is_16_bit(dtype) else None for dtype in tree.dtypes]
 
     def slots(self, choice: bool, dtype: np.dtype) -> dict[str, Slot]:
         return {field: Slot(field, np.dtype(np.int16)) for field in self.fields()}

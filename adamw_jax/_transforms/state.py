@@ -6,6 +6,7 @@ keys. Hence a state has just the fields that its options call for, and a marker 
 
 import collections
 import functools
+import threading
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -54,14 +55,21 @@ class NotStored(_OneKey, optax.MaskedNode):
     __slots__ = ()
 
 
+jax.export.register_namedtuple_serialization(NotStored, serialized_name="adamw_jax.NotStored")
+_LOCK = threading.Lock()
+
+
 def make_state(fields: Mapping[str, Any]) -> State:
-    return _state_type(tuple(fields))(*fields.values())
+    with _LOCK:  # Or two threads could make two types for one layout.
+        return _state_type(tuple(fields))(*fields.values())
 
 
 @functools.cache
 def _state_type(fields: tuple[str, ...]) -> Any:
     base = collections.namedtuple("State", fields)  # type: ignore[misc]
-    return type("State", (base, State), {"__slots__": (), "__module__": __name__})
+    cls = type("State", (base, State), {"__slots__": (), "__module__": __name__})
+    name = f"adamw_jax.State({','.join(fields)})"
+    return jax.export.register_namedtuple_serialization(cls, serialized_name=name)
 
 
 def find_states(tree: PyTree) -> list[State]:

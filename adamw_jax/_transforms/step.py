@@ -9,6 +9,7 @@ import jax
 import optax
 from jax.sharding import NamedSharding
 
+from adamw_jax._execution import typed_like
 from adamw_jax._transforms.chain import Chain
 from adamw_jax._transforms.rounding import add_update
 from adamw_jax._transforms.tree import PyTree, Tree, is_hole
@@ -42,8 +43,13 @@ def step(
     if params is None:
         raise ValueError("params is None: call step(tx, grads, state, params).")
     # Functions and strings, such as a line search's `value_fn`, cannot be arguments of a program.
+    # A Python bool is a flag to branch on.
     tree = Tree(extra, None)
-    arrays = {i: x for i, x in enumerate(tree.leaves) if tree.dtypes[i] is not None}
+    arrays = {
+        i: x
+        for i, x in enumerate(tree.leaves)
+        if tree.dtypes[i] is not None and not isinstance(x, bool)
+    }
     static = tree.treedef, tuple(None if i in arrays else x for i, x in enumerate(tree.leaves))
     return _program(tx.update, donate)(grads, params, state, arrays, static, _placement(params))
 
@@ -109,6 +115,8 @@ def _apply_updates(params: PyTree, updates: PyTree) -> PyTree:
     tree = Tree(params)
     aligned = tree.align(Tree(updates), "the updates", "Give the gradients the params' structure.")
     new = {
-        i: add_update(tree.leaves[i], aligned[i]) for i in tree.floats if not is_hole(aligned[i])
+        i: typed_like(add_update(tree.leaves[i], aligned[i]), tree.leaves[i])
+        for i in tree.floats
+        if not is_hole(aligned[i])
     }
     return tree.build(new.get(i, p) for i, p in enumerate(tree.leaves))

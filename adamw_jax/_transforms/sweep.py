@@ -17,7 +17,7 @@ from adamw_jax._transforms.pieces import shard_axes
 from adamw_jax._transforms.plan import Plan, recording_plans
 from adamw_jax._transforms.rounding import Rounding
 from adamw_jax._transforms.stage import Stage, Step
-from adamw_jax._transforms.state import NOT_FINITE, NOT_MEASURED, State
+from adamw_jax._transforms.state import NOT_FINITE, NOT_MEASURED, State, find_states
 from adamw_jax._transforms.tree import PyTree, Tree, dtype_of, is_hole, is_inexact
 
 _SECOND_ROUNDING = Rounding(rounding="stochastic", seed=0x5EC0ED)
@@ -38,7 +38,7 @@ class Sweep:
     ) -> None:
         self.plan, self.tree, self.state, self.params = plan, plan.tree, state, params
         self.whole = whole
-        self.step = Step(state.count)
+        self.step = Step(jnp.asarray(state.count, np.int32))
         self.grads, self.moving = inputs.gradients(plan, grads)
         self.columns = {f: inputs.Column(self.tree, f, getattr(state, f)) for f in columns}
         self.stored = {field: column.leaves for field, column in self.columns.items()}
@@ -57,6 +57,9 @@ class Sweep:
         others: list[Any] = []
         rounded_early = False
         for member in members:
+            if not self.queue:
+                per_example = not isinstance(member, Stage)
+                inputs.check_gradients(self.tree, self.moving, per_example=per_example)
             if isinstance(member, Clip):
                 self._flush()
                 self._measure(member)
@@ -67,6 +70,8 @@ class Sweep:
                 with recording_plans() as wrapped:
                     others.append(self._call(member, self.state.others[len(others)], extra))
                 rounded_early |= member is not members[-1] and any(map(_rounds, wrapped))
+        if not self.queue:
+            inputs.check_gradients(self.tree, self.moving, per_example=False)
         if rounded_early and not isinstance(members[-1], Rounding):
             # A wrapper hid a rounding, so it was not put off. Rounding again keeps it unbiased.
             self.queue.append(_SECOND_ROUNDING)
@@ -77,7 +82,9 @@ class Sweep:
         new |= self._scalars()
         if others:
             new["others"] = self._unless_skipped(tuple(others), self.state.others)
-        return self._weights() if apply else self._updates(), self.state._replace(**new)
+        ends = bool(others) or any(isinstance(m, LearningRate) for m in members)
+        result = self._weights() if apply else self._updates(keep_none=not ends)
+        return result, self.state._replace(**new)
 
     def _flush(self, *, last: bool = False, apply: bool = False) -> None:
         if self.queue or apply or (last and self.skip is not None):
@@ -110,7 +117,8 @@ class Sweep:
                     leaves[i] = self._unless_skipped(leaves[i], before[i])
 
     def _call(self, tx: optax.GradientTransformationExtraArgs, state: Any, extra: Any) -> Any:
-        updates, new = tx.update(self._updates(), state, self.params, **extra)
+        updates = self._updates(keep_none=bool(find_states(state)))
+        updates, new = tx.update(updates, state, self.params, **extra)
         leaves = self.tree.align(Tree(updates), "a chained transformation's updates", "")
         self.moving = {i: leaves[i] for i in self.moving if not is_hole(leaves[i])}
         if Tree(new).treedef != Tree(state).treedef:
@@ -124,7 +132,7 @@ class Sweep:
 
     def _scalars(self) -> dict[str, Any]:
         state, float32 = self.state, np.dtype(np.float32)
-        new = {"count": optax.safe_increment(state.count)}
+        new = {"count": optax.safe_increment(self.step.count)}
         rates = [s.learning_rate for s in self.plan.stages if isinstance(s, LearningRate)]
         if rates:
             new["last_lr"] = jnp.asarray(math.prod(self.step.rate(r, float32) for r in rates))
@@ -142,20 +150,22 @@ class Sweep:
     def _weights(self) -> PyTree:
         return self.tree.build(self.moving.get(i, p) for i, p in enumerate(self.tree.leaves))
 
-    def _updates(self) -> PyTree:
+    def _updates(self, *, keep_none: bool) -> PyTree:
+        """`keep_none` is for our own later stages, which would take zeros for a gradient."""
         indices = range(len(self.grads))
         return self.tree.build(
-            self.moving[i] if i in self.moving else self._rest(i) for i in indices
+            self.moving[i] if i in self.moving else self._rest(i, keep_none) for i in indices
         )
 
-    def _rest(self, i: int) -> Any:
+    def _rest(self, i: int, keep_none: bool) -> Any:
         """The update of a leaf that does not move."""
         leaf, dtype = self.tree.leaves[i], self.tree.dtypes[i]
-        ends = self.whole or any(isinstance(s, LearningRate) for s in self.plan.stages)
         if is_hole(leaf):
             return leaf
-        if self.grads[i] is None and not ends:
-            return None  # Or the next stage in an optax.chain would decay it.
+        # Such as the rate of an Equinox dropout, which must not become an array.
+        is_setting = not hasattr(leaf, "dtype") and all(c[i] is None for c in self.stored.values())
+        if self.grads[i] is None and (keep_none or is_setting):
+            return None
         if is_inexact(dtype):
             return jnp.full_like(leaf, -0.0, dtype)  # Adding -0 changes nothing, not even a -0.
         if dtype is None or jnp.issubdtype(dtype, jax.dtypes.extended):

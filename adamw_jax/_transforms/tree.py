@@ -36,6 +36,10 @@ def is_inexact(dtype: Any) -> bool:
     return dtype is not None and jnp.issubdtype(dtype, jnp.inexact)
 
 
+def is_16_bit(dtype: Any) -> bool:
+    return dtype in (jnp.bfloat16, jnp.float16)
+
+
 @functools.cache
 def working_dtype(dtype: Any) -> np.dtype:
     """The one dtype policy: arithmetic is in float32, or in the leaf's dtype if that is wider."""

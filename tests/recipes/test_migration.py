@@ -162,3 +162,35 @@ def test_injected_hyperparameters_are_the_new_optimizers():
     old = optax.inject_hyperparams(optax.adamw)(1e-3).init(PARAMS)
     state = aj.from_optax(optax.inject_hyperparams(aj.adamw)(0.5), old, PARAMS)
     assert state.hyperparams["learning_rate"] == 0.5
+
+
+def test_a_new_member_starts_afresh_but_a_new_accumulator_knows_the_step():
+    params, old = run(theirs(), PARAMS, FIRST)
+    tx = aj.chain(ours(), optax.ema(0.999), optax.contrib.reduce_on_plateau())
+    helpers.assert_same_bits(aj.from_optax(tx, old, params).others, tx.init(params).others)
+    assert aj.from_optax(optax.MultiSteps(ours(), 2), old, params).gradient_step == 50
+
+
+def test_a_chain_around_a_wrapper_keeps_its_own_count_and_its_members_keys():
+    def new_tx(**options):
+        inner = optax.MultiSteps(aj.adamw(0.01, **options), 2).gradient_transformation()
+        return aj.chain(optax.add_noise(0.01, 0.55, key=0), inner)
+
+    params, old = run(new_tx(), PARAMS, FIRST)
+    new = aj.convert_state(new_tx(moments="bfloat16"), old, params)
+    assert (new.count, aj.get_moments(new).count) == (50, 25)
+    assert new.others[0].rng_key == old.others[0].rng_key
+
+
+def test_a_replicated_state_is_refused():
+    replicated = jax.vmap(theirs().init)(at(GRADS, slice(2)))
+    with pytest.raises(ValueError, match="one replica"):
+        aj.from_optax(ours(), replicated, at(GRADS, slice(2)))
+
+
+def test_transposes_may_come_from_a_generator(torch):
+    optimizer, tensors = torch_adamw(torch, PARAMS)
+    train_torch(torch, optimizer, tensors, FIRST)
+    saved, tx = optimizer.state_dict(), aj.adamw(0.01, groups=GROUPS)
+    state = aj.from_torch(tx, saved, PARAMS, NAMES, transpose=iter(["dense/kernel"]))
+    np.testing.assert_array_equal(state.mu["dense"]["kernel"].T, saved["state"][1]["exp_avg"])

@@ -234,13 +234,20 @@ def compile_llama_70b():
     print(trees.count(shapes), program.memory_analysis().argument_size_in_bytes)
 
 
+@each_mesh
+def test_zero_keeps_the_weights_sharding_under_any_optimizer(kind):
+    params = place(problem("float32")[0], "data", make_mesh(kind))
+    for tx in (optax.adamw(0.01), optax.MultiSteps(adamw(), 2)):
+        state = aj.init_sharded(tx, params, zero_axis="x")
+        assert_sharded_alike(aj.step(tx, params, state, params)[0], params)
+
+
 def test_llama_70b_compiles_on_64_devices():
     script = f"import {__name__} as t; t.compile_llama_70b()"
     count, per_device = map(int, helpers.python("-c", script).stdout.split())
     assert count > 70e9
-    assert (
-        0 <= per_device - (2 + 2 + 2) * count // 64 < 64
-    )  # Weights, gradients, state and scalars.
+    scalars = per_device - (2 + 2 + 2) * count // 64  # Less the weights, gradients and state.
+    assert 0 <= scalars < 64
 
 
 @pytest.mark.parametrize("shape", [(2**32 + 8,), (5, 2**15, 2**15)])

@@ -6,7 +6,17 @@ import optax
 import pytest
 
 import adamw_jax as aj
-from tests.helpers import assert_same_run, at, each_way, random_tree, repeat, run, stock, wide
+from tests.helpers import (
+    assert_same_bits,
+    assert_same_run,
+    at,
+    each_way,
+    random_tree,
+    repeat,
+    run,
+    stock,
+    wide,
+)
 
 PARAMS, GRADS = random_tree(0), random_tree(1, steps=8)
 
@@ -92,3 +102,54 @@ def test_c11_also_where_a_wrapper_hides_the_rounding(way):
     ones = jnp.ones((128, 128), jnp.bfloat16)
     params, _ = repeat(aj.chain(hidden, optax.scale(0.1)), ones, ones, 200, way)
     assert 1 - wide(params).mean() == pytest.approx(0.02, rel=0.03)
+
+
+def test_metrics_come_from_the_adam_inside_a_chain():
+    tx = aj.chain(optax.inject_hyperparams(aj.adamw)(0.5, clip_norm=1.0), optax.scale(1.0))
+    state = run(tx, PARAMS, jax.tree.map(lambda g: g.at[2].set(np.nan), GRADS))[1]
+    norm = float(optax.tree.norm(at(GRADS, -1)))
+    expected = {"step": 7, "learning_rate": 0.5, "grad_norm": norm, "skipped_steps": 1}
+    for found in (aj.metrics(state), jax.jit(aj.metrics)(state)):
+        assert jax.tree.map(float, found) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        aj.chain(optax.inject_hyperparams(aj.adamw)(0.1), optax.scale(1.0)),
+        optax.chain(aj.chain(aj.scale_by_adam()), aj.add_decayed_weights(), aj.scale_by_lr(0.1)),
+    ],
+    ids=["a wrapper in a chain", "a chain in a chain"],
+)
+@each_way
+def test_a_missing_gradient_stays_missing_through_nested_chains(tx, way):
+    params, state = run(tx, PARAMS, GRADS)
+    new, new_state = way(tx, PARAMS | {"dense": None}, state, params)
+    assert_same_bits(new["dense"], params["dense"])
+    assert_same_bits(aj.get_moments(new_state).mu["dense"], aj.get_moments(state).mu["dense"])
+
+
+def test_a_leading_member_may_sum_per_example_gradients():
+    members = optax.contrib.differentially_private_aggregate(1.0, 0.1, 0), aj.adamw(0.1)
+    ours, theirs = (
+        aj.step(tx, GRADS, tx.init(PARAMS), PARAMS)[0]
+        for tx in (aj.chain(*members), optax.chain(*members))
+    )
+    assert_same_run(ours, theirs)
+    for tx in (aj.chain(optax.scale(1.0), aj.adamw(0.1)), aj.chain(optax.scale(1.0))):
+        with pytest.raises(ValueError, match="Average per-example"):
+            aj.step(tx, GRADS, tx.init(PARAMS), PARAMS)
+
+
+def test_the_count_can_be_set_to_a_python_number():
+    tx = aj.adamw(optax.linear_schedule(0.0, 1.0, 10))
+    state = tx.update(PARAMS, optax.tree.set(tx.init(PARAMS), count=5), PARAMS)[1]
+    assert (state.count, state.last_lr) == (6, 0.5)
+
+
+def test_a_member_may_branch_on_a_python_flag():
+    def update(updates, state, params, *, double):
+        return optax.tree.scale(2 if double else 1, updates), state
+
+    tx = aj.chain(aj.sgd(1.0), optax.GradientTransformationExtraArgs(lambda _: (), update))
+    assert aj.step(tx, 1.0, tx.init(5.0), 5.0, double=True)[0] == 3

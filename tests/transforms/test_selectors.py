@@ -115,3 +115,9 @@ def test_c5_a_mask_that_is_merely_truthy_points_to_select(mask):
 def test_a_mask_that_misses_a_leaf_names_it():
     with pytest.raises(ValueError, match="'dense/bias' is missing from the mask"):
         decayed({"embed": True, "dense": {"kernel": True}})
+
+
+def test_a_stacked_gain_is_known_also_when_it_is_named_kernel():
+    block = {"attention_norm": (4, 8), "wq": (4, 8, 8), "norm_dense": (4, 8, 8)}
+    chosen = aj.matrices.tree({name: {"kernel": np.ones(shape)} for name, shape in block.items()})
+    assert {name for name in block if chosen[name]["kernel"]} == {"wq", "norm_dense"}

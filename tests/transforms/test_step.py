@@ -72,6 +72,13 @@ def test_exports_for_every_platform_with_no_custom_call(dtype, options, way):
     assert_same_run(exported.call(*args), function(*args))
 
 
+def test_an_exported_step_survives_serialisation():
+    tx, params = aj.adamw(0.01, groups=[aj.Group("*bias", frozen=True)]), random_tree(0)
+    args, function = (params, tx.init(params), params), jax.jit(lambda *args: aj.step(tx, *args))
+    restored = jax.export.deserialize(jax.export.export(function)(*args).serialize())
+    assert_same_run(restored.call(*args), function(*args))
+
+
 def test_the_persistent_cache_serves_a_new_process(tmp_path):
     script = """
 import jax, jax.numpy as jnp, adamw_jax as aj
