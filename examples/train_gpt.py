@@ -35,7 +35,15 @@ parser.add_argument("--save-every", type=int, default=100)
 args = parser.parse_args()
 if min(args.steps, args.batch, args.layers, args.save_every) < 1:
     parser.error("--steps, --batch, --layers and --save-every must be at least 1")
-args.plot.parent.mkdir(parents=True, exist_ok=True)
+if args.seed < 0:
+    parser.error("--seed must not be negative")
+if args.plot.suffix not in (".png", ".svg", ".pdf", ".jpg"):
+    parser.error("--plot must end in .png, .svg, .pdf or .jpg")
+try:
+    for folder in filter(None, (args.plot.parent, args.checkpoint)):
+        folder.mkdir(parents=True, exist_ok=True)
+except OSError as error:
+    parser.error(f"cannot make the folder {error.filename}: {error.strerror}")
 
 # The data and the model.
 text = corpus.read(args.text)
@@ -46,8 +54,11 @@ params = gpt.init(model, args.seed, args.dtype)
 
 # The optimizer.
 warmup = args.steps // 20 if args.warmup is None else args.warmup
-schedule = aj.warmup_cosine(args.lr, args.steps, warmup_steps=warmup)
-tx = aj.adamw(schedule, b2=args.b2, clip_norm=1.0, moments=args.moments, seed=args.seed)
+try:
+    schedule = aj.warmup_cosine(args.lr, args.steps, warmup_steps=warmup)
+    tx = aj.adamw(schedule, b2=args.b2, clip_norm=1.0, moments=args.moments, seed=args.seed)
+except ValueError as error:
+    parser.error(str(error))
 state = TrainState.create(apply_fn=model.apply, params=params, tx=tx)
 losses = np.zeros(args.steps, np.float32)
 print(aj.summary(tx, params))
@@ -66,7 +77,7 @@ with contextlib.ExitStack() as stack:
         free = ("text", "plot", "checkpoint", "save_every")
         run = {name: value for name, value in vars(args).items() if name not in free}
         run["text"] = f"crc32 {zlib.crc32(text.encode()):08x}"
-        options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
+        options = ocp.CheckpointManagerOptions(max_to_keep=2)
         manager = stack.enter_context(
             ocp.CheckpointManager(args.checkpoint.resolve(), options=options)
         )

@@ -6,6 +6,7 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax.core import freeze
 from flax.training import train_state
@@ -95,6 +96,22 @@ def test_c1_c3_c4_nnx_states_and_masks(nnx):
     for mask in masks:
         assert decayed_ranks(params, mask=mask) == [[3], [2, 2, 2]]
         assert decayed_ranks(nnx.as_pure(params), mask=mask) == [[3], [2, 2, 2]]
+
+
+def test_a_live_nnx_run_moves_in_from_optax(nnx):
+    from adamw_jax.nnx import Optimizer
+
+    model, tx = nnx_model(nnx), aj.adam(0.01, b2=0.999)
+    grads = jax.tree.map(lambda x: x + 1, nnx.state(model, nnx.Param))
+    old = nnx.Optimizer(model, optax.adam(0.01), wrt=nnx.Param)
+    old.update(model, jax.tree.map(jnp.sin, grads))
+    moved = nnx.clone(model)
+    new = Optimizer(moved, tx, wrt=nnx.Param)
+    state = aj.from_optax(tx, old.opt_state, nnx.state(moved, nnx.Param))
+    nnx.update(new.opt_state, nnx.state(state))
+    old.update(model, grads)
+    nnx.jit(Optimizer.update)(new, moved, grads)
+    assert_same_run(nnx.state(moved), nnx.state(model))
 
 
 @each_format

@@ -29,7 +29,8 @@ def convert_state(tx: optax.GradientTransformation, state: PyTree, params: PyTre
 def from_optax(tx: optax.GradientTransformation, optax_state: PyTree, params: PyTree) -> PyTree:
     """Returns a state for `tx` that goes on from that of `optax.adamw` or `optax.adam`.
 
-    Hyperparameters are not carried or compared, so give `tx` the ones that you want.
+    Hyperparameters are not carried or compared, so give `tx` the ones that you want. Keep the old
+    `b2`, which in Optax defaults to 0.999: a lower one inflates a young run's next steps.
     """
     return convert_state(tx, optax_state, params)
 

@@ -129,7 +129,7 @@ def _checked(saved: Mapping[str, Arrays], format_: Format, tree: Tree, i: int) -
     if name not in saved:
         raise ValueError(
             f"The saved state has no moments for {tree.label(i)}.{nearest(name, list(saved))} "
-            "If it was not trained, freeze it in the new optimizer too."
+            "If it was not trained, freeze it in the new optimizer too, or start from tx.init."
         )
     if set(saved[name]) != set(format_.quantities):
         raise ValueError(

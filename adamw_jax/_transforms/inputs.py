@@ -42,7 +42,8 @@ def check_fields(state: Any, fields: tuple[str, ...]) -> None:
         got = getattr(state, "_fields", type(state).__name__)
         raise ValueError(
             f"The state is {got}, but this optimizer's has the fields {fields}. {_CONVERT} "
-            "For a state from Optax use from_optax; and the order is (grads, state, params)."
+            "Restore a checkpoint into tx.init(params), and convert Optax's state with from_optax. "
+            "The arguments' order is (grads, state, params)."
         )
 
 

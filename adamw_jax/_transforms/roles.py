@@ -15,7 +15,7 @@ Role = Literal["vector", "matrix", "embedding"]
 Shape = tuple[int, ...]
 
 _BIAS = re.compile(r"bias(es)?")
-_VECTOR = re.compile(r"\w*scales?|gamma|beta|offset|gains?|shift|mean|var(iance)?|sinks?")
+_VECTOR = re.compile(r"\w*scales?|gamma|beta|offset|gains?|shift|mean|var(iance)?|sinks?|lambda")
 _NORM = re.compile(r"\w*norm(s|ali[sz]ation|ali[sz]er)?|ln[a-z]?|bn|gn|rms")
 _LINEAR = re.compile(r"proj(ection)?|dense|linear|fc|conv|modulation|kernel|head|router")
 _TABLE = re.compile(r"(pos|tok)?emb(s|ed|eds|edder|eddings?)?|wte|wpe|table")
@@ -34,6 +34,7 @@ class _Leaf(NamedTuple):
 class _Folder(NamedTuple):
     weight_rank: int
     bias_shape: Shape | None
+    names: frozenset[tuple[str, ...]]
 
 
 @functools.lru_cache(maxsize=16)
@@ -52,6 +53,7 @@ def roles(names: tuple[str, ...], shapes: tuple[Shape, ...]) -> tuple[Role, ...]
         if _is_table(leaf):
             return "embedding"
         linear = _has(_LINEAR, leaf.words[-1:] + leaf.module[-1:])
+        linear |= leaf.module[-1:] == ("gate",) and _has(_WEIGHT, leaf.words)  # Of experts.
         stacked = any(folder in stacks for folder in _ancestors(leaf))
         return "vector" if stacked and len(leaf.shape) == 2 and not linear else "matrix"
 
@@ -61,7 +63,8 @@ def roles(names: tuple[str, ...], shapes: tuple[Shape, ...]) -> tuple[Role, ...]
 def _survey(shapes: Mapping[tuple[str, ...], Shape]) -> _Folder:
     weights = [len(s) for words, s in shapes.items() if _has(_W, words[:1]) or _has(_WEIGHT, words)]
     bias = shapes.get(("bias",), shapes.get(("offset",), shapes.get(("beta",))))
-    return _Folder(0 if ("a",) in shapes else max(weights, default=0), bias)  # LoRA has A and B.
+    rank = 0 if ("a",) in shapes else max(weights, default=0)  # LoRA has A and B.
+    return _Folder(rank, bias, frozenset(shapes))
 
 
 def _parse(name: str, shape: Shape) -> _Leaf:
@@ -103,11 +106,17 @@ def _is_vector(leaf: _Leaf, folder: _Folder) -> bool:
         return in_a_norm if folder.bias_shape is None else folder.bias_shape == leaf.shape
     if _has(_W, first) or "lora" in words:
         return False
-    if _has(_SHORT, first + last) and (beside_a_weight or in_a_norm):
+    if _has(_SHORT, first + last) and (beside_a_weight or in_a_norm or _has(_BIAS, leaf.module)):
         return True
+    if any(w.endswith("b") and (*words[:-1], w[:-1] + "w") in folder.names for w in last):
+        return True  # `qkvb` beside `qkvw`.
     if _has(_LINEAR, last):
         return False
-    return _has(_VECTOR, first + last) or (flat and rank > 2)  # Or a class token.
+    broadcasts = (flat and rank > 2) or leaf.shape[1:-1] == (
+        1,
+        1,
+    )  # A class token, or a stack of them.
+    return _has(_VECTOR, first + last) or broadcasts
 
 
 def _is_table(leaf: _Leaf) -> bool:

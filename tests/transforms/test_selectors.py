@@ -121,3 +121,18 @@ def test_a_stacked_gain_is_known_also_when_it_is_named_kernel():
     block = {"attention_norm": (4, 8), "wq": (4, 8, 8), "norm_dense": (4, 8, 8)}
     chosen = aj.matrices.tree({name: {"kernel": np.ones(shape)} for name, shape in block.items()})
     assert {name for name in block if chosen[name]["kernel"]} == {"wq", "norm_dense"}
+
+
+@pytest.mark.parametrize(
+    ("decayed", "spared"),
+    [
+        ({"moe/gate/weight": (8, 32), "moe/mlp/weight": (8, 32, 64)}, {"moe/mlp/bias": (8, 64)}),
+        ({"wte": (100, 32), "qkvw": (6, 96, 32)}, {"ln1w": (6, 32), "qkvb": (6, 96)}),
+        ({"ff/linear/w": (2, 6, 32, 64)}, {"ff/bias/b": (2, 6, 64)}),
+        ({"key/weight": (6, 32, 32)}, {"time_mix_k": (6, 1, 1, 32), "lambda_1": (2, 6, 32)}),
+    ],
+    ids=["experts", "joined words", "a bias module", "stacked broadcasts"],
+)
+def test_other_conventions_of_naming(decayed, spared):
+    chosen = aj.matrices.tree({name: np.ones(shape) for name, shape in (decayed | spared).items()})
+    assert {name for name, flag in chosen.items() if flag} == set(decayed)
