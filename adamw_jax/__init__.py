@@ -1,13 +1,16 @@
 """AdamW for JAX, as composable Optax transforms that run as one pass over memory."""
 
-from adamw_jax._recipes.convert import convert_state, from_optax, to_optax
-from adamw_jax._recipes.metrics import metrics
-from adamw_jax._recipes.moments import get_moments
-from adamw_jax._recipes.optimizers import adam, adam_l2, adamw, sgd
-from adamw_jax._recipes.schedule import warmup_cosine
-from adamw_jax._recipes.sharding import init_sharded, state_shardings
-from adamw_jax._recipes.summary import summary
-from adamw_jax._recipes.torch_state import from_torch, to_torch
+from adamw_jax._leaves.groups import Group
+from adamw_jax._leaves.selectors import Selector, embeddings, matrices, select
+from adamw_jax._optimizers import adam, adam_l2, adamw, sgd
+from adamw_jax._schedules import warmup_cosine
+from adamw_jax._tools.convert import convert_state, from_optax, to_optax
+from adamw_jax._tools.metrics import metrics
+from adamw_jax._tools.moments import get_moments
+from adamw_jax._tools.sharding import init_sharded, state_shardings
+from adamw_jax._tools.summary import summary
+from adamw_jax._tools.torch_state import from_torch, to_torch
+from adamw_jax._training.step import step
 from adamw_jax._transforms.factories import (
     add_decayed_weights,
     chain,
@@ -15,9 +18,6 @@ from adamw_jax._transforms.factories import (
     scale_by_adam,
     scale_by_lr,
 )
-from adamw_jax._transforms.groups import Group
-from adamw_jax._transforms.selectors import Selector, embeddings, matrices, select
-from adamw_jax._transforms.step import step
 
 __all__ = [
     "Group",

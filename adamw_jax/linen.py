@@ -6,7 +6,7 @@ from typing import Any, Self
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
 
-from adamw_jax._transforms.step import step
+from adamw_jax._training.step import step
 
 
 class TrainState(train_state.TrainState):

@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 from flax import nnx
 
-from adamw_jax._transforms.step import step
+from adamw_jax._training.step import step
 
 M = TypeVar("M")
 

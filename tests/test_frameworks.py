@@ -59,7 +59,7 @@ class Layer(nn.Module):
 
 
 @each_way
-def test_c1_c4_scanned_and_boxed_linen_parameters(way):
+def test_scanned_and_boxed_linen_parameters(way):
     scan = nn.scan(
         Layer,
         variable_axes={"params": 0},
@@ -73,7 +73,7 @@ def test_c1_c4_scanned_and_boxed_linen_parameters(way):
     assert decayed_ranks(freeze(params), way, mask=~aj.select("*/bias", "*/scale")) == expected
 
 
-def test_c3_a_dict_mask_fits_a_frozen_dict():
+def test_a_dict_mask_fits_a_frozen_dict():
     mask = {"embed": False, "dense": {"kernel": False, "bias": True}}
     assert decayed_ranks(freeze(random_tree()), mask=mask) == [[1], [2, 2]]
 
@@ -90,7 +90,7 @@ def nnx_model(nnx, dtype="float32"):
     return stack(jax.random.split(jax.random.key(0), 3))
 
 
-def test_c1_c3_c4_nnx_states_and_masks(nnx):
+def test_nnx_states_and_masks(nnx):
     params = nnx.state(nnx_model(nnx), nnx.Param)
     masks = aj.matrices, ~aj.select("*/bias", "norm/*"), jax.tree.map(lambda x: x.ndim == 3, params)
     for mask in masks:

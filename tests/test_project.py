@@ -9,7 +9,7 @@ import adamw_jax as aj
 from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-LAYERS = ["_execution", "_transforms", "_recipes"]
+LAYERS = ["_backends"]
 
 
 @pytest.mark.parametrize(

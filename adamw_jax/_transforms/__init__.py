@@ -1,1 +1,1 @@
-"""Layer 2: the transforms, as scalar work per step and one elementwise rule per leaf."""
+"""The public transforms. Each file holds one, with its factory, its formula and its state."""

@@ -9,14 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from adamw_jax._execution import Arrays, Position
-from adamw_jax._transforms import checks, noise
-from adamw_jax._transforms.checks import Number, known
-from adamw_jax._transforms.floats import at_least, at_most
-from adamw_jax._transforms.formats import MOMENTS, Format
-from adamw_jax._transforms.groups import Group, setting
-from adamw_jax._transforms.stage import Bound, Scalars, Slot, Stage, Step, is_zero, scalar, times
-from adamw_jax._transforms.tree import Tree
+from adamw_jax import _checks as checks
+from adamw_jax._backends import Arrays, Position
+from adamw_jax._checks import Number, known
+from adamw_jax._engine.stage import Bound, Scalars, Slot, Stage, Step, is_zero, scalar, times
+from adamw_jax._leaves.groups import Group, setting
+from adamw_jax._leaves.tree import Tree
+from adamw_jax._storage import noise
+from adamw_jax._storage.floats import at_least, at_most
+from adamw_jax._storage.formats import MOMENTS, Format
 
 
 @dataclasses.dataclass(frozen=True)

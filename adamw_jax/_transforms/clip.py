@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from adamw_jax._execution import Arrays, Position, sum_leaves
-from adamw_jax._transforms import checks
-from adamw_jax._transforms.checks import Number
-from adamw_jax._transforms.groups import Group
-from adamw_jax._transforms.stage import Bound, Stage, Step, scalar, scale
-from adamw_jax._transforms.tree import Tree, dtype_of, real_dtype, working_dtype
+from adamw_jax import _checks as checks
+from adamw_jax._backends import Arrays, Position, sum_leaves
+from adamw_jax._checks import Number
+from adamw_jax._dtypes import dtype_of, real_dtype, working_dtype
+from adamw_jax._engine.stage import Bound, Stage, Step, scalar, scale
+from adamw_jax._leaves.groups import Group
+from adamw_jax._leaves.tree import Tree
 
 MAX_SKIPS_IN_A_ROW = 100
 """After these the NaN is let through, so that a dead run shows in its loss instead of idling."""

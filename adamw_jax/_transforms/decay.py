@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from adamw_jax._execution import Arrays, Position
-from adamw_jax._transforms import checks
-from adamw_jax._transforms.checks import NumberOrSchedule
-from adamw_jax._transforms.groups import Group, setting
-from adamw_jax._transforms.selectors import Selector
-from adamw_jax._transforms.stage import Bound, Scalars, Stage, Step, is_zero, times
-from adamw_jax._transforms.tree import Tree
+from adamw_jax import _checks as checks
+from adamw_jax._backends import Arrays, Position
+from adamw_jax._checks import NumberOrSchedule
+from adamw_jax._engine.stage import Bound, Scalars, Stage, Step, is_zero, times
+from adamw_jax._leaves.groups import Group, setting
+from adamw_jax._leaves.selectors import Selector
+from adamw_jax._leaves.tree import Tree
 
 
 def _add_decay(x: Arrays, s: Scalars, at: Position) -> Arrays:

@@ -6,19 +6,19 @@ from typing import TypeAlias
 import jax
 import optax
 
+from adamw_jax._checks import Number, NumberOrSchedule
+from adamw_jax._engine.chain import Chain, Member
+from adamw_jax._engine.stage import Stage
+from adamw_jax._leaves.groups import Group, as_groups
+from adamw_jax._leaves.masks import Mask, as_selector
+from adamw_jax._leaves.selectors import matrices
+from adamw_jax._leaves.tree import PyTree
+from adamw_jax._storage.formats import MomentsName
 from adamw_jax._transforms.adam import Adam
-from adamw_jax._transforms.chain import Chain, Member
-from adamw_jax._transforms.checks import Number, NumberOrSchedule
 from adamw_jax._transforms.clip import Clip
 from adamw_jax._transforms.decay import Decay
-from adamw_jax._transforms.formats import MomentsName
-from adamw_jax._transforms.groups import Group, as_groups
 from adamw_jax._transforms.lr import LearningRate
-from adamw_jax._transforms.masks import Mask, as_selector
 from adamw_jax._transforms.rounding import Rounding, RoundingName
-from adamw_jax._transforms.selectors import matrices
-from adamw_jax._transforms.stage import Stage
-from adamw_jax._transforms.tree import PyTree
 
 Transformation: TypeAlias = optax.GradientTransformationExtraArgs
 

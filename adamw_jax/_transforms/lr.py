@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 import numpy as np
 
-from adamw_jax._transforms import checks
-from adamw_jax._transforms.checks import NumberOrSchedule
-from adamw_jax._transforms.groups import Group
-from adamw_jax._transforms.stage import Bound, Stage, Step, scalar, scale
-from adamw_jax._transforms.tree import Tree
+from adamw_jax import _checks as checks
+from adamw_jax._checks import NumberOrSchedule
+from adamw_jax._engine.stage import Bound, Stage, Step, scalar, scale
+from adamw_jax._leaves.groups import Group
+from adamw_jax._leaves.tree import Tree
 
 Choice = tuple[Group | None, tuple[int, ...]]
 """A leaf's group, and the shape in which that group's `lr_scale` broadcasts over the leaf."""

@@ -8,12 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from adamw_jax._execution import Arrays, Position
-from adamw_jax._transforms import checks, floats, noise
-from adamw_jax._transforms.checks import Number
-from adamw_jax._transforms.groups import Group
-from adamw_jax._transforms.stage import Bound, Scalars, Slot, Stage, Step
-from adamw_jax._transforms.tree import Tree, is_16_bit, working_dtype
+from adamw_jax import _checks as checks
+from adamw_jax._backends import Arrays, Position
+from adamw_jax._checks import Number
+from adamw_jax._dtypes import is_16_bit, working_dtype
+from adamw_jax._engine.stage import Bound, Scalars, Slot, Stage, Step
+from adamw_jax._leaves.groups import Group
+from adamw_jax._leaves.tree import Tree
+from adamw_jax._storage import floats, noise
 
 RoundingName = Literal["stochastic", "compensated", "nearest"]
 

@@ -139,7 +139,7 @@ def test_foreign_members_run_in_their_place():
 
 @pytest.mark.parametrize("dtype", ["complex64", "float64", "complex128"])
 @each_way
-def test_a10_complex_float64_and_degenerate_leaves_are_as_in_optax(dtype, way):
+def test_complex_float64_and_degenerate_leaves_are_as_in_optax(dtype, way):
     shapes = {"w": (5, 7), "scalar": (), "none": (0, 3), "empty": {}}
     with jax.enable_x64(dtype != "complex64"):
         params, grads = random_tree(0, dtype, None, shapes), random_tree(1, dtype, 20, shapes)
@@ -158,7 +158,7 @@ def test_a10_complex_float64_and_degenerate_leaves_are_as_in_optax(dtype, way):
 
 @pytest.mark.parametrize("params", [{}, (), 2.0, np.ones((2, 2))], ids=str)
 @each_way
-def test_a10_empty_trees_and_bare_leaves_work(params, way):
+def test_empty_trees_and_bare_leaves_work(params, way):
     tx = aj.adamw(0.1, clip_norm=1.0, weight_decay=0.0)
     new, state = way(tx, params, tx.init(params), params)
     assert state.count == 1

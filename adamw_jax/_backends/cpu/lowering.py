@@ -1,0 +1,141 @@
+"""Lowers a kernel to calls of its CPU loop, where the program allows it."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import mlir
+from jax.sharding import PartitionSpec
+
+from adamw_jax._backends.cpu import build, runtime
+from adamw_jax._backends.cpu.donation import Donations
+from adamw_jax._backends.kernel import Kernel, Use
+
+LEAVES_PER_CALL = 32
+"""A call costs about as much as a small leaf; XLA's compile time grows faster than its operands."""
+ELEMENTS_PER_UNALIASED_CALL = 1 << 18
+"""Results that do not overwrite their inputs are temporaries, and small calls share their space."""
+
+Typed = tuple[Any, Any]
+"""An MLIR value and its abstract value."""
+
+
+def lower(
+    ctx: mlir.LoweringRuleContext,
+    operands: Sequence[Any],
+    *,
+    kernel: Kernel,
+    tags: Sequence[int],
+    use: Use,
+) -> list[Any] | None:
+    """The kernel's results as MLIR values, or None if plain XLA must run it."""
+    target = build.target(kernel) if _runs_whole_on_this_cpu(ctx) else None
+    if target is None:
+        return None
+    typed: list[Typed] = list(zip(operands, ctx.avals_in, strict=True))
+    scalars, leaves = kernel.split(typed)
+    if not kernel.summed:
+        leaves = [[_before_reshape(x) for x in leaf] for leaf in leaves]
+    sizes, width = [leaf[0][1].size for leaf in leaves], len(kernel.outputs)
+    in_place = not (use is Use.PROVISIONAL and _is_under_cond())
+    donations = Donations(ctx.module_context.module)
+    results: list[Typed] = []
+    for part in _calls(sizes, math.inf if in_place else ELEMENTS_PER_UNALIASED_CALL):
+        args = [*scalars, *(x for leaf in leaves[part] for x in leaf)]
+        table = runtime.table(sizes[part], tags[part])
+        if kernel.summed:  # The loop adds to one vector of partial sums for each chunk.
+            avals = [_reshaped(aval, (int(table[0]), target.lanes)) for aval in ctx.avals_out]
+            aliases = {len(args) + j: j for j in range(width)}
+            args += zip(
+                _call_jax(ctx, functools.partial(_zeros, avals), [], avals), avals, strict=True
+            )
+        else:
+            avals = list(ctx.avals_out[part.start * width : part.stop * width])
+            aliases = {
+                len(scalars) + i * len(leaf) + source: i * width + result
+                for i, leaf in enumerate(leaves[part] if in_place else ())
+                for source, result in donations.pairs(
+                    kernel, [x for x, _ in leaf], returned=use is Use.FINAL
+                ).items()
+            }
+            for source, result in aliases.items():
+                avals[result] = _reshaped(avals[result], args[source][1].shape)
+        call = jax.ffi.ffi_lowering(target.name, operand_output_aliases=aliases)
+        values = call(_with_types(ctx, args, avals), *(x for x, _ in args), table=table)
+        results += zip(values, avals, strict=True)
+    if not kernel.summed:
+        return [
+            x[0] if x[1].shape == aval.shape else _reshape(ctx, x, aval)
+            for x, aval in zip(results, ctx.avals_out, strict=True)
+        ]
+
+    def totals(*partials: jax.Array) -> list[jax.Array]:
+        return [jnp.concatenate(partials[j::width]).sum() for j in range(width)]
+
+    return _call_jax(ctx, totals, results, ctx.avals_out)
+
+
+def _calls(sizes: Sequence[int], max_elements: float) -> Iterator[slice]:
+    start = elements = 0
+    for end, size in enumerate(sizes, 1):
+        elements += size
+        if end - start == LEAVES_PER_CALL or elements >= max_elements or end == len(sizes):
+            yield slice(start, end)
+            start, elements = end, 0
+
+
+def _before_reshape(x: Typed) -> Typed:
+    """`pmap` squeezes each argument, and XLA copies what is reshaped before it is overwritten.
+
+    The loop sees only a run of elements, so it can as well take the original.
+    """
+    value, aval = x
+    if isinstance(value.owner, mlir.ir.Block) or value.owner.name != "stablehlo.reshape":
+        return x
+    source = value.owner.operands[0]
+    return source, _reshaped(aval, tuple(source.type.shape))
+
+
+def _reshaped(aval: Any, shape: tuple[int, ...]) -> Any:
+    sharding = aval.sharding.update(spec=PartitionSpec(*[None] * len(shape)))
+    return aval.update(shape=shape, sharding=sharding)
+
+
+def _reshape(ctx: mlir.LoweringRuleContext, x: Typed, aval: Any) -> Any:
+    return _call_jax(ctx, lambda array: [array.reshape(aval.shape)], [x], [aval])[0]
+
+
+def _is_under_cond() -> bool:
+    return mlir.ir.InsertionPoint.current.block.owner.operation.name == "stablehlo.case"
+
+
+def _zeros(avals: Sequence[Any]) -> list[jax.Array]:
+    return [jnp.zeros(aval.shape, aval.dtype) for aval in avals]
+
+
+def _runs_whole_on_this_cpu(ctx: mlir.LoweringRuleContext) -> bool:
+    """An exported program runs elsewhere, and XLA would gather a sharded operand to call a loop."""
+    module = ctx.module_context
+    if module.lowering_parameters.for_export or list(module.platforms) != ["cpu"]:
+        return False
+    axes = module.axis_context
+    if isinstance(axes, mlir.SPMDAxisContext):
+        return set(axes.manual_axes) == set(axes.mesh.axis_names)
+    return axes.num_devices == 1
+
+
+def _with_types(
+    ctx: mlir.LoweringRuleContext, args: Sequence[Typed], avals_out: Sequence[Any]
+) -> mlir.LoweringRuleContext:
+    avals_in = [aval for _, aval in args]
+    return dataclasses.replace(ctx, avals_in=avals_in, avals_out=avals_out, tokens_out=None)
+
+
+def _call_jax(
+    ctx: mlir.LoweringRuleContext, function: Any, args: Sequence[Typed], avals: Any
+) -> list[Any]:
+    return mlir.lower_fun(function)(_with_types(ctx, args, avals), *(x for x, _ in args))

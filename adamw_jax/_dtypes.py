@@ -1,0 +1,34 @@
+"""Which dtypes are trained, and in which the arithmetic is done."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def dtype_of(x: Any) -> Any:
+    """The dtype that JAX gives `x`, or None if it is no array or number."""
+    if hasattr(x, "dtype"):
+        return jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True)
+    return jnp.result_type(x) if isinstance(x, int | float | complex) else None
+
+
+@functools.cache
+def is_inexact(dtype: Any) -> bool:
+    return dtype is not None and jnp.issubdtype(dtype, jnp.inexact)
+
+
+def is_16_bit(dtype: Any) -> bool:
+    return dtype in (jnp.bfloat16, jnp.float16)
+
+
+@functools.cache
+def working_dtype(dtype: Any) -> np.dtype:
+    """The one dtype policy: arithmetic is in float32, or in the leaf's dtype if that is wider."""
+    return np.dtype(dtype if dtype.itemsize > 4 else np.float32)
+
+
+def real_dtype(dtype: Any) -> np.dtype:
+    return np.finfo(working_dtype(dtype)).dtype

@@ -1,0 +1,1 @@
+"""Trees by path, and ways to choose their leaves."""

@@ -1,1 +1,0 @@
-"""Layer 1: optimizers, schedules and tools, built from the transforms."""

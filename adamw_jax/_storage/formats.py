@@ -1,0 +1,84 @@
+"""How Adam's moments are stored: an elementwise encode and decode for each format."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from adamw_jax._backends import Arrays
+from adamw_jax._dtypes import real_dtype, working_dtype
+from adamw_jax._engine.state import MARKER, State
+from adamw_jax._storage import floats, packed16
+from adamw_jax._storage.noise import Quantity
+
+MomentsName = Literal["float32", "bfloat16", "packed16"]
+MOMENTS = ("float32", "bfloat16", "packed16")
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    moments: str
+    mu_dtype: str | None = None
+    amsgrad: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.moments + (f"_mu_{self.mu_dtype}" if self.mu_dtype else "")
+
+    def field(self, slot: str, main: "Format") -> str:
+        """The state's marker names the optimizer's own format. A group's shows in its fields."""
+        return slot if self.name in (main.name, "packed16") else f"{slot}_{self.name}"
+
+    @property
+    def is_rounded(self) -> bool:
+        return self.name != "float32"
+
+    @property
+    def quantities(self) -> tuple[str, ...]:
+        return ("mu", "nu", "nu_max") if self.amsgrad else ("mu", "nu")
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        return ("packed",) if self.moments == "packed16" else self.quantities
+
+    def dtype(self, slot: str, leaf_dtype: Any) -> np.dtype:
+        if slot == "packed":
+            return np.dtype(np.uint16)
+        if self.moments == "bfloat16":
+            return jnp.dtype(jnp.bfloat16)
+        if slot == "mu":
+            return jnp.dtype(self.mu_dtype or working_dtype(leaf_dtype))
+        return real_dtype(leaf_dtype)
+
+    def decode(self, stored: Arrays) -> Arrays:
+        """The quantities, in float32 or wider."""
+        if self.moments == "packed16":
+            return dict(zip(("mu", "nu"), packed16.decode(stored["packed"]), strict=True))
+        return {slot: stored[slot].astype(working_dtype(stored[slot].dtype)) for slot in self.slots}
+
+    def encode(self, moments: Arrays, draw: Callable[[Quantity], jax.Array]) -> Arrays:
+        """`draw` gives the random bits for a quantity that is rounded."""
+        if self.moments == "packed16":
+            bits = draw(Quantity.MU), draw(Quantity.NU)
+            return {"packed": packed16.encode(moments["mu"], moments["nu"], *bits)}
+        stored = {}
+        for slot in self.slots:
+            x = moments[slot]
+            dtype = self.dtype(slot, x.dtype)
+            if dtype.itemsize == 2:
+                x = floats.stochastic(x, dtype, draw(Quantity[slot.upper()]))
+            stored[slot] = x
+        return stored
+
+
+def formats_in(state: State) -> dict[Format, dict[str, str]]:
+    """The formats that a state holds, each with the field of each of its slots."""
+    amsgrad = any(field.startswith("nu_max") for field in state._fields)
+    known = [Format(moments, None, amsgrad) for moments in MOMENTS]
+    known += [Format("float32", mu_dtype, amsgrad) for mu_dtype in ("bfloat16", "float16")]
+    mains = [main for main in known if f"{MARKER}_{main.name}" in state._fields]
+    fields = {f: {slot: f.field(slot, main) for slot in f.slots} for main in mains for f in known}
+    return {f: slots for f, slots in fields.items() if set(slots.values()) <= set(state._fields)}

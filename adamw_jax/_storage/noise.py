@@ -1,0 +1,57 @@
+"""The random bits of stochastic rounding: a hash of (seed, step, leaf, element index).
+
+No key is stored, so every replica, back end, mesh and resumed run draws the same bits.
+"""
+
+import enum
+import zlib
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from adamw_jax._backends import Position
+from adamw_jax._checks import Number
+
+Key = tuple[jax.Array, jax.Array]
+_GOLDEN, _MIX_1, _MIX_2 = np.uint32(0x9E3779B1), np.uint32(0x85EBCA6B), np.uint32(0xC2B2AE35)
+
+
+class Quantity(enum.IntEnum):
+    """What is rounded. Each value is an odd multiplier that makes its own bits from the hash."""
+
+    WEIGHT = 0x7FEB352D
+    MU = 0x846CA68B
+    NU = 0x2C1B3C6D
+    NU_MAX = 0x297A2D39
+
+
+def leaf_tag(name: str) -> int:
+    """By path, not by order, so that freezing one leaf leaves the others' bits alone."""
+    return zlib.crc32(name.encode()) * int(_GOLDEN) % 2**32
+
+
+def step_key(seed: Number, count: jax.Array, shard_axes: Sequence[str] = ()) -> Key:
+    """Local pieces of one leaf have the same indices, so their place on the mesh goes in too."""
+    if isinstance(seed, int):
+        seed = np.uint32(seed % 2**32)
+    first = _mix(_mix(jnp.asarray(seed).astype(np.uint32) + _GOLDEN) + count.astype(np.uint32))
+    for axis in shard_axes:
+        first = _mix(first + _GOLDEN * (jax.lax.axis_index(axis).astype(np.uint32) + 1))
+    return first, _mix(first + _GOLDEN)
+
+
+def draw(key: Key, at: Position, quantity: Quantity) -> jax.Array:
+    """Uniform uint32s, of which the high bits are the best. Compilers share the hash itself."""
+    stream = at.tag + at.high * _MIX_2
+    x = at.low * _GOLDEN + (key[0] + stream * _MIX_1)
+    x = (x ^ x >> 16) * _MIX_1 ^ (key[1] + stream)
+    return (x ^ x >> 15) * np.uint32(quantity)
+
+
+def _mix(x: jax.Array) -> jax.Array:
+    """MurmurHash3's finaliser."""
+    x = (x ^ x >> 16) * _MIX_1
+    x = (x ^ x >> 13) * _MIX_2
+    return x ^ x >> 16

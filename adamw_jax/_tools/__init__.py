@@ -1,0 +1,1 @@
+"""What reads or rebuilds a state: summary, metrics, sharding and conversion."""

@@ -1,0 +1,156 @@
+"""Adam's moments in one float32 form, read from and written to any state, ours or Optax's."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from adamw_jax._backends import Arrays
+from adamw_jax._dtypes import dtype_of
+from adamw_jax._engine.state import State
+from adamw_jax._leaves.tree import PyTree, Tree, is_hole, nearest, unboxed
+from adamw_jax._storage.formats import Format, formats_in
+
+_FLOAT32 = Format("float32")
+_HALFWAY = np.uint32(2**31)  # In place of random bits, this rounds to nearest.
+
+
+class Moments(NamedTuple):
+    count: jax.Array  # type: ignore[assignment]
+    mu: PyTree
+    nu: PyTree
+
+
+def get_moments(state: PyTree) -> Moments:
+    """Returns `(count, mu, nu)` in float32 or wider, whatever the storage format and the wrappers.
+
+    A leaf with no moments holds an `optax.MaskedNode`.
+    """
+    count, trees = read(state)
+    return Moments(count, trees["mu"], trees["nu"])
+
+
+def formats(node: Any) -> dict[Format, dict[str, str]]:
+    """The moments that one node of a state holds: for each format, each slot's field."""
+    if isinstance(node, optax.ScaleByAmsgradState):
+        raise ValueError(
+            "optax.amsgrad keeps the maximum of the bias-corrected v, and amsgrad=True that of "
+            "the uncorrected v, as PyTorch does. Neither can be computed from the other."
+        )
+    if isinstance(node, optax.ScaleByAdamState):
+        return {_FLOAT32: {"mu": "mu", "nu": "nu"}}
+    return formats_in(node) if isinstance(node, State) else {}
+
+
+def adam_nodes(state: PyTree) -> list[Any]:
+    kinds = State | optax.ScaleByAdamState | optax.ScaleByAmsgradState
+    found = []
+    for node in jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, kinds)):
+        found += [node] if formats(node) else []
+        found += (
+            adam_nodes(node.others) if isinstance(node, State) and "others" in node._fields else []
+        )
+    return found
+
+
+def read(state: PyTree) -> tuple[jax.Array, dict[str, PyTree]]:
+    """The count, and a tree each for `mu`, `nu` and, under AMSGrad, `nu_max`."""
+    nodes = adam_nodes(state)
+    if not nodes:
+        raise TypeError(
+            f"This {type(state).__name__} holds no Adam state. Restore a checkpoint into the "
+            "old optimizer's init(params), so that it has its types, and pass that."
+        )
+    counts = [unboxed(node.count) for node in nodes]
+    if not isinstance(counts[0], jax.core.Tracer) and any(
+        np.any(c != counts[0]) for c in counts[1:]
+    ):
+        raise ValueError(f"The state's Adams are at different steps, {list(map(int, counts))}.")
+    parts: dict[str, list[PyTree]] = {}
+    for node in nodes:
+        for format_, fields in formats(node).items():
+            columns = {slot: Tree(getattr(node, field)) for slot, field in fields.items()}
+            tree = next(iter(columns.values()))
+            decoded = [
+                format_.decode({slot: jnp.asarray(c.leaves[i]) for slot, c in columns.items()})
+                if not is_hole(leaf)
+                else {}
+                for i, leaf in enumerate(tree.leaves)
+            ]
+            for name in format_.quantities:
+                leaves = (d.get(name, leaf) for d, leaf in zip(decoded, tree.leaves, strict=True))
+                parts.setdefault(name, []).append(tree.build(leaves))
+    return counts[0], {name: functools.reduce(_merge, trees) for name, trees in parts.items()}
+
+
+def _merge(a: PyTree, b: PyTree) -> PyTree:
+    if is_hole(a) or is_hole(b):
+        return b if is_hole(a) else a
+    if isinstance(a, jax.Array):
+        raise ValueError("The state holds two sets of Adam's moments for one parameter.")
+    return jax.tree.map(_merge, a, b, is_leaf=lambda x: x is not a)
+
+
+def by_path(trees: Mapping[str, PyTree]) -> dict[str, Arrays]:
+    found: dict[str, Arrays] = {}
+    for quantity, value in trees.items():
+        tree = Tree(value)
+        for i in tree.floats:
+            found.setdefault(tree.names[i], {})[quantity] = tree.leaves[i]
+    return found
+
+
+def write(node: Any, saved: Mapping[str, Arrays], params: Tree) -> dict[str, PyTree]:
+    """The fields of a fresh `node` that hold moments, filled from `saved`."""
+    trainable = {params.names[i] for i in params.floats}
+    result: dict[str, PyTree] = {}
+    for format_, fields in formats(node).items():
+        columns = {slot: Tree(getattr(node, field)) for slot, field in fields.items()}
+        tree = next(iter(columns.values()))
+        for i, name in enumerate(tree.names):
+            if name in trainable and not is_hole(tree.leaves[i]):
+                moments = _checked(saved, format_, tree, i)
+                for slot, x in _encode(format_, moments).items():
+                    columns[slot].leaves[i] = placed_like(x, columns[slot].leaves[i])
+        result |= {fields[slot]: c.build(c.leaves) for slot, c in columns.items()}
+    return result
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _encode(format_: Format, moments: Arrays) -> Arrays:
+    return format_.encode(moments | {"nu": moments["nu"].real}, lambda _: jnp.asarray(_HALFWAY))
+
+
+def _checked(saved: Mapping[str, Arrays], format_: Format, tree: Tree, i: int) -> Arrays:
+    name = tree.names[i]
+    if name not in saved:
+        raise ValueError(
+            f"The saved state has no moments for {tree.label(i)}.{nearest(name, list(saved))} "
+            "If it was not trained, freeze it in the new optimizer too, or start from tx.init."
+        )
+    if set(saved[name]) != set(format_.quantities):
+        raise ValueError(
+            f"{tree.label(i)} was saved with amsgrad={'nu_max' in saved[name]}, and the new "
+            f"optimizer has amsgrad={format_.amsgrad}. They must agree."
+        )
+    for quantity, x in saved[name].items():
+        if x.shape != tree.shapes[i]:
+            raise ValueError(
+                f"The saved {quantity} of {tree.label(i)} has shape {x.shape}, but the parameter "
+                f"has shape {tree.shapes[i]}. Is a transpose missing, or is it another model's?"
+            )
+    return saved[name]
+
+
+def placed_like(x: Any, model: jax.Array) -> jax.Array:
+    """A copy, so that donating the new state leaves the old one whole."""
+    if jnp.issubdtype(dtype_of(model), jax.dtypes.prng_key):
+        data = placed_like(jax.random.key_data(x), jax.random.key_data(model))
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(model))
+    if isinstance(getattr(model, "sharding", None), jax.sharding.NamedSharding):
+        return jnp.array(jax.device_put(x, model.sharding), model.dtype)
+    return jnp.array(np.asarray(x), model.dtype)

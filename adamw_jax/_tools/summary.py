@@ -1,0 +1,108 @@
+"""A table of what each leaf gets and costs."""
+
+import collections
+import html
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import optax
+from tabulate import tabulate
+
+from adamw_jax._checks import known
+from adamw_jax._dtypes import is_inexact
+from adamw_jax._engine.plan import recording_plans
+from adamw_jax._leaves.tree import PyTree, Tree
+from adamw_jax._tools.inspection import Treatment, owners, treatments
+
+_HEADERS = ("path", "leaves", "shape", "dtype", "decay", "group", "moments", "state bytes")
+
+
+class Summary(str):
+    """The table as text. A notebook shows it as HTML."""
+
+    html: str
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _repr_html_(self) -> str:
+        return self.html
+
+
+def summary(tx: optax.GradientTransformation, params: PyTree) -> Summary:
+    """Lists each leaf's decay, group and state bytes, with repeated layers folded, and totals.
+
+    It allocates nothing, and `params` may be `jax.ShapeDtypeStruct`s.
+    """
+    with recording_plans() as plans:
+        state = Tree(jax.eval_shape(lambda p: tx.init(p), params))  # A new function is not cached.
+    tree, treated = Tree(params), treatments(plans)
+    state_bytes: collections.Counter[int | None] = collections.Counter()
+    for owner, dtype, shape in zip(owners(state, tree), state.dtypes, state.shapes, strict=True):
+        state_bytes[owner] += 0 if dtype is None else math.prod(shape) * dtype.itemsize
+
+    alike = collections.defaultdict(list)
+    totals: collections.Counter[str] = collections.Counter()
+    for i, (name, shape, dtype) in enumerate(
+        zip(tree.names, tree.shapes, tree.dtypes, strict=True)
+    ):
+        if dtype is not None:
+            t = treated.get(name, Treatment(trained=is_inexact(dtype)))
+            decay = _decay(t)
+            totals["all"] += math.prod(shape)
+            totals[decay if decay in ("no", "frozen", "?") else "yes"] += math.prod(shape)
+            moments = t.adam.format(t.adam_group).name if t.adam and t.trained else ""
+            cells = (
+                str(shape),
+                str(dtype),
+                decay,
+                str(t.group.selector) if t.group else "",
+                moments,
+            )
+            alike[tuple(re.split(r"\d+", name)), cells, state_bytes[i]].append(name)
+    rows = [
+        (_fold(names), len(names), *cells, len(names) * size)
+        for (_, cells, size), names in alike.items()
+    ]
+    kinds = {"yes": "decay", "no": "do not decay", "frozen": "are frozen", "?": "are left to Optax"}
+    counts = ", ".join(f"{totals[key]:,} {words}" for key, words in kinds.items() if totals[key])
+    total = state_bytes.total()
+    footer = (
+        f"{totals['all']:,} parameters: {counts}.\n"
+        f"State: {total:,} bytes, {total / max(totals['all'], 1):.2f} a parameter."
+    )
+
+    used = [j for j in range(len(_HEADERS)) if any(row[j] != "" for row in rows)]
+    table = {_HEADERS[j]: [row[j] for row in rows] for j in used}
+    result = Summary(f"{tabulate(table, 'keys', intfmt=',')}\n{footer}")
+    result.html = f"{tabulate(table, 'keys', 'html', intfmt=',')}<pre>{html.escape(footer)}</pre>"
+    return result
+
+
+def _decay(t: Treatment) -> str:
+    if not t.trained:
+        return "frozen"
+    if t.weight_decay is None:
+        return "?"
+    value = known(t.weight_decay)
+    if value == 0:
+        return "no"
+    amount = "schedule" if callable(t.weight_decay) else "traced" if value is None else f"{value:g}"
+    return amount if t.decoupled else f"{amount} (L2)"
+
+
+def _fold(names: Sequence[str]) -> str:
+    """`h0/w`, `h1/w` and `h2/w` give `h{0..2}/w`."""
+
+    def fold(parts: Any) -> str:
+        if len(set(parts)) == 1:
+            return parts[0]
+        numbers = sorted(set(map(int, parts)))
+        if numbers[-1] - numbers[0] == len(numbers) - 1:
+            return f"{{{numbers[0]}..{numbers[-1]}}}"
+        return "{" + ",".join(map(str, numbers)) + "}"
+
+    return "".join(map(fold, zip(*(re.split(r"(\d+)", name) for name in names), strict=True)))

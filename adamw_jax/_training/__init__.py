@@ -1,0 +1,1 @@
+"""Whole steps: applying an update, accumulating gradients, and taking them."""
