@@ -114,10 +114,7 @@ def as_bool(value: Any, what: str) -> bool:
 
 def _with_role(text: str, *wanted: str) -> Selector:
     def resolve(tree: Tree) -> list[bool]:
-        found = roles(
-            tuple(tree.names[i] for i in tree.floats), tuple(tree.shapes[i] for i in tree.floats)
-        )
-        chosen = {i for i, role in zip(tree.floats, found, strict=True) if role in wanted}
+        chosen = {i for i, role in roles(tree).items() if role.kind in wanted}
         return [i in chosen for i in range(len(tree.leaves))]
 
     return Selector(text, resolve)

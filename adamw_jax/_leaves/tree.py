@@ -3,6 +3,7 @@
 import collections
 import difflib
 import functools
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -13,6 +14,7 @@ from adamw_jax._dtypes import dtype_of, is_inexact
 
 PyTree: TypeAlias = Any
 _BOXED = jax.tree_util.GetAttrKey("value")
+_NAMED_ARRAY = re.compile(r"(/value)?/(data_)?array$")
 
 
 def is_hole(x: Any) -> bool:
@@ -22,6 +24,11 @@ def is_hole(x: Any) -> bool:
 def unboxed(x: Any) -> Any:
     """The array in a box. An NNX optimizer puts each scalar of the state in one."""
     return jax.tree.leaves(x)[0]
+
+
+def _label(node: Any) -> str:
+    label = getattr(node, "label", "")
+    return label if isinstance(label, str) else ""
 
 
 class Tree:
@@ -41,6 +48,24 @@ class Tree:
             below = collections.Counter(path[:i] for path in paths for i in range(len(path)))
             paths = [p[:-1] if p[-1:] == (_BOXED,) and below[p[:-1]] == 1 else p for p in paths]
         return [jax.tree_util.keystr(path, simple=True, separator="/") for path in paths]
+
+    @functools.cached_property
+    def telling_names(self) -> list[str]:
+        """The names that say most about what each leaf is. Unlike `names`, they key nothing.
+
+        They leave out the fields of named arrays. Penzai hands over a tuple of parameters, each
+        with its name in a static `label`, so a label stands in for a position or a shorter name.
+        """
+        labels = []
+        for node in jax.tree.leaves(self.tree, lambda x: self._is_leaf(x) or _label(x) != ""):
+            size = len(jax.tree.leaves(node, self._is_leaf)) if _label(node) else 1
+            labels += [_label(node) if size == 1 else ""] * size
+        names = [_NAMED_ARRAY.sub("", name) for name in self.names]
+        keys = (name.rpartition("/")[2] for name in names)
+        return [
+            label if label and (key.isdigit() or label.endswith(key)) else name
+            for name, key, label in zip(names, keys, labels, strict=True)
+        ]
 
     @functools.cached_property
     def dtypes(self) -> list[Any]:
