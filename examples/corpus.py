@@ -23,9 +23,11 @@ def read(path: Path | None) -> str:
 
 
 def characters(text: str) -> tuple[np.ndarray, np.ndarray]:
-    """The alphabet, and the text as indices into it."""
-    alphabet, tokens = np.unique(list(text), return_inverse=True)
-    return alphabet, tokens.astype(np.int32)
+    """The alphabet, and the text as indices into it, in the smallest type that holds them."""
+    alphabet = sorted(set(text))
+    index = {character: i for i, character in enumerate(alphabet)}
+    dtype = np.min_scalar_type(len(alphabet) - 1)
+    return np.array(alphabet), np.fromiter(map(index.__getitem__, text), dtype, len(text))
 
 
 def split(tokens: np.ndarray, context: int) -> tuple[np.ndarray, np.ndarray]:
@@ -34,13 +36,14 @@ def split(tokens: np.ndarray, context: int) -> tuple[np.ndarray, np.ndarray]:
     if len(tokens) < needed:
         sys.exit(f"error: the text is too short: {len(tokens)} tokens, and {needed} are needed")
     cut = len(tokens) * 9 // 10
-    return tokens[:cut], _windows(tokens[cut:], context)[::context]
+    return tokens[:cut], _windows(tokens[cut:], context)[::context].astype(np.int32)
 
 
 def batch(tokens: np.ndarray, size: int, context: int, seed: int, step: int) -> np.ndarray:
     """Random windows. They depend on the seed and the step alone, so a resume repeats them."""
     windows = _windows(tokens, context)
-    return windows[np.random.default_rng([seed, step]).integers(len(windows), size=size)]
+    starts = np.random.default_rng([seed, step]).integers(len(windows), size=size)
+    return windows[starts].astype(np.int32)
 
 
 def _windows(tokens: np.ndarray, context: int) -> np.ndarray:
