@@ -51,11 +51,11 @@ def pretrain(text: str) -> Task:
 
 def finetune(text: str) -> Task:
     folder = pretrained.fetch("distilbert/distilgpt2")
-    model = gpt.GPT(**pretrained.dimensions(folder))
+    model = gpt.from_config(pretrained.config(folder, gpt.SUPPORTED))
     train, held_out = corpus.split(np.array(pretrained.tokenizer(folder).encode(text).ids), 128)
 
     def init(seed: int, dtype: str) -> Any:
-        return pretrained.load(folder, model, dtype)
+        return gpt.load(model, pretrained.reader(folder), dtype)
 
     schedule = aj.warmup_cosine(2e-5, 100)
     return Task(model, init, train, held_out[::8][:32], 2, schedule, (0, 30, 100))

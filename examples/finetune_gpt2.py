@@ -1,47 +1,34 @@
 """Fine-tunes a pretrained GPT-2 on a text. Weights, gradients and state take 2 bytes each."""
 
-import argparse
-import sys
-from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 from tqdm import trange
 
 import adamw_jax as aj
 
 import corpus
+import flags
 import gpt
 import pretrained
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--model", default="distilbert/distilgpt2", help="a model id or a folder")
-parser.add_argument("--text", type=Path, help="a UTF-8 file (default: Python's own reference)")
-parser.add_argument("--steps", type=int, default=100)
-parser.add_argument("--batch", type=int, default=2)
-parser.add_argument("--context", type=int, default=128)
-parser.add_argument("--lr", type=float, default=2e-5)
-parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="bfloat16")
-parser.add_argument("--moments", choices=["float32", "bfloat16", "packed16"], default="packed16")
-parser.add_argument("--save", type=Path, help="a new folder for the tuned model")
+parser = flags.Parser(__doc__, steps=100, lr=2e-5, dtype="bfloat16", moments="packed16")
+add = parser.add_argument
+add("--model", default="distilbert/distilgpt2", help="a model id or a folder")
+add("--batch", type=flags.count, default=2, help="windows of text in a step")
+add("--context", type=flags.count, default=128, help="tokens in a window")
+add("--save", type=flags.empty_folder, help="a new folder for the tuned model")
 args = parser.parse_args()
-if min(args.steps, args.batch, args.context) < 1:
-    parser.error("--steps, --batch and --context must be at least 1")
 
 text = corpus.read(args.text)
-folder = pretrained.fetch(args.model)
-tokenizer = pretrained.tokenizer(folder)
-model = gpt.GPT(**pretrained.dimensions(folder))
+folder = pretrained.fetch(args.model, weights=False)
+model = gpt.from_config(pretrained.config(folder, gpt.SUPPORTED))
 if args.context > model.context:
-    sys.exit(f"error: --context {args.context} is more than this model's {model.context}")
-train_tokens, held_out = corpus.split(np.array(tokenizer.encode(text).ids), args.context)
+    parser.error(f"--context {args.context} is more than this model's {model.context}")
+tokenizer = pretrained.tokenizer(folder)
+train_tokens, held_out = corpus.split(pretrained.encode(tokenizer, text), args.context)
 held_out = held_out[:32]
-if args.save:
-    args.save.mkdir(parents=True, exist_ok=True)
-    if any(args.save.iterdir()):
-        sys.exit(f"error: --save {args.save} is not empty")
-params = pretrained.load(folder, model, args.dtype)
+params = gpt.load(model, pretrained.reader(pretrained.fetch(args.model)), args.dtype)
 
 tx = aj.adamw(aj.warmup_cosine(args.lr, args.steps), clip_norm=1.0, moments=args.moments)
 state = tx.init(params)
@@ -60,7 +47,7 @@ for step in (progress := trange(args.steps)):
     params, state, loss = train_step(params, state, windows)
     progress.set_postfix_str(f"loss {loss:.3f}")
 if args.save:
-    pretrained.save(params, folder, args.save)
+    pretrained.save(gpt.to_tensors(params), folder, args.save)
 
 print(f"Held-out loss {before:.4f} -> {gpt.evaluate(model, params, held_out, batch=4):.4f}\n")
 print(

@@ -1,7 +1,7 @@
 """The GPT that the examples train. Its parameters have GPT-2's names."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -9,6 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax import traverse_util
+
+# The settings of `config.json` that this model has no code for, with the value that it assumes.
+SUPPORTED = {
+    "model_type": "gpt2",
+    "activation_function": "gelu_new",
+    "layer_norm_epsilon": 1e-5,
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+    "tie_word_embeddings": True,
+}
 
 
 class Block(nn.Module):
@@ -90,8 +101,35 @@ def sample(model: GPT, params: Any, prompt: Sequence[int], length: int, context:
         return jax.random.categorical(key, predict(model, params, window[None])[0, last] / 0.8)
 
     tokens = list(prompt)
-    for key in jax.random.split(jax.random.key(0), length):
+    keys = jax.random.split(jax.random.key(0), length)
+    for i in range(length):
         recent = tokens[-context:]
         window = np.pad(recent, (0, context - len(recent)))
-        tokens.append(int(next_token(params, window, len(recent) - 1, key)))
+        tokens.append(int(next_token(params, window, len(recent) - 1, keys[i])))
     return tokens
+
+
+def from_config(config: Mapping[str, Any]) -> GPT:
+    """The model that a GPT-2's `config.json` describes."""
+    keys = ("vocab_size", "n_positions", "n_layer", "n_head", "n_embd")
+    return GPT(*(config[key] for key in keys), bias=True)
+
+
+def load(model: GPT, read: Callable[[str, tuple[int, ...]], np.ndarray], dtype: str) -> Any:
+    """Builds the parameters from the tensors that `read(name, shape)` gives."""
+    shapes = jax.eval_shape(model.init, jax.random.key(0), jnp.zeros((1, 1), jnp.int32))["params"]
+    return traverse_util.path_aware_map(
+        lambda path, like: jnp.array(read(_their_name(path), like.shape).astype(dtype)), shapes
+    )
+
+
+def to_tensors(params: Any) -> dict[str, np.ndarray]:
+    """The inverse of `load`."""
+    flat = traverse_util.flatten_dict(params)
+    return {_their_name(path): np.asarray(x) for path, x in flat.items()}
+
+
+def _their_name(path: tuple[str, ...]) -> str:
+    """`h_0/attn_c_attn/kernel` is `h.0.attn.c_attn.weight`."""
+    module = ".".join(path[:-1]).replace("h_", "h.").replace("_c_", ".c_")
+    return module + (".bias" if path[-1] == "bias" else ".weight")

@@ -1,77 +1,116 @@
-"""Loads a GPT-2 checkpoint in the Hugging Face layout into the examples' model."""
+"""Reads and writes models in the Hugging Face layout, whatever their architecture."""
 
 import json
+import shutil
 import sys
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-import jax
-import jax.numpy as jnp
-import safetensors.flax
-from flax import traverse_util
-from tokenizers import CompiledTokenizer, Tokenizer
+import numpy as np
+import safetensors
+import safetensors.numpy
+from tokenizers import Tokenizer
 
-FILES = ["config.json", "model.safetensors", "tokenizer.json"]
-# What the examples' model computes. A checkpoint that says otherwise would load, and be wrong.
-ARCHITECTURE = {
-    "model_type": "gpt2",
-    "activation_function": "gelu_new",
-    "layer_norm_epsilon": 1e-5,
-    "scale_attn_weights": True,
-    "scale_attn_by_inverse_layer_idx": False,
-    "tie_word_embeddings": True,
-}
+INDEX = "model.safetensors.index.json"
+# What describes a model, without its weights. A tuned model keeps these files.
+DESCRIPTION = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+]
+
+Reader = Callable[[str, tuple[int, ...]], np.ndarray]
 
 
-def fetch(name: str) -> Path:
-    """A local folder as it is, or a model id's download."""
+def fetch(name: str, weights: bool = True) -> Path:
+    """A local folder as it is, or a model id's download, which can leave out the weights."""
+    if Path(name).is_dir():
+        return Path(name)
+    files = [*DESCRIPTION, INDEX, "model*.safetensors"] if weights else DESCRIPTION
     try:
-        folder = Path(name)
-        if not folder.is_dir():
-            folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=FILES))
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=files))
     except (OSError, ValueError) as error:
         sys.exit(f"error: {name} is no folder, and no download: {str(error).splitlines()[0]}")
-    for file in FILES:
-        if not (folder / file).is_file():
-            sys.exit(f"error: {name} has no {file}")
-    return folder
 
 
-def tokenizer(folder: Path) -> CompiledTokenizer:
-    return Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
+def config(folder: Path, supported: Mapping[str, Any]) -> dict[str, Any]:
+    """The model's settings. One that differs from `supported` would load, and compute wrongly."""
+    found = _parse(folder / "config.json", _json)
+    for key, value in supported.items():
+        if found.get(key, value) != value:
+            sys.exit(f"error: this model has {key}={found[key]!r}; only {value!r} is supported")
+    return found
 
 
-def dimensions(folder: Path) -> dict[str, Any]:
-    """The arguments of `gpt.GPT`."""
-    config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
-    for key, value in ARCHITECTURE.items():
-        if config.get(key, value) != value:
-            sys.exit(f"error: this model has {key}={config[key]!r}; only {value!r} is supported")
-    keys = {"vocab": "vocab_size", "context": "n_positions", "layers": "n_layer"}
-    keys |= {"heads": "n_head", "width": "n_embd"}
-    return {ours: config[theirs] for ours, theirs in keys.items()} | {"bias": True}
+def tokenizer(folder: Path) -> Tokenizer:
+    found = _parse(folder / "tokenizer.json", Tokenizer.from_file)
+    found.no_truncation()  # The file may set a length, and we encode a whole text.
+    found.no_padding()
+    return found
 
 
-def _their_name(path: tuple[str, ...]) -> str:
-    """`h_0/attn_c_attn/kernel` is `h.0.attn.c_attn.weight`."""
-    module = ".".join(path[:-1]).replace("h_", "h.").replace("_c_", ".c_")
-    return module + (".bias" if path[-1] == "bias" else ".weight")
+def encode(tokenizer: Tokenizer, text: str) -> np.ndarray:
+    """Encodes a piece at a time, as a tokenizer keeps hundreds of bytes for each token."""
+    pieces = (text[start : start + 2**16] for start in range(0, len(text), 2**16))
+    ids = (tokenizer.encode(piece, add_special_tokens=False).ids for piece in pieces)
+    return np.concatenate([np.array(piece, np.int32) for piece in ids])
 
 
-def load(folder: Path, model: Any, dtype: str) -> Any:
-    saved = safetensors.flax.load_file(folder / "model.safetensors")
-    saved = {name.removeprefix("transformer."): x for name, x in saved.items()}
-    shapes = jax.eval_shape(model.init, jax.random.key(0), jnp.zeros((1, 1), jnp.int32))["params"]
-    return traverse_util.path_aware_map(
-        lambda path, _: saved[_their_name(path)].astype(dtype), shapes
-    )
+def reader(folder: Path) -> Reader:
+    """A function that reads one tensor, given its name and the shape that it must have."""
+    files = {"model.safetensors"}
+    if (folder / INDEX).is_file():
+        files = set(_parse(folder / INDEX, _json)["weight_map"].values())
+    places = {}
+    for file in files:
+        with _parse(folder / file, _open) as tensors:
+            # GPT-2's checkpoints come with this prefix and without it.
+            names = tensors.keys()
+            places |= {name.removeprefix("transformer."): (file, name) for name in names}
+
+    def read(name: str, shape: tuple[int, ...]) -> np.ndarray:
+        if name not in places:
+            sys.exit(f"error: the weights in {folder} have no {name}")
+        file, key = places[name]
+        with _open(str(folder / file)) as tensors:  # An open file's pages would stay in memory.
+            tensor = tensors.get_tensor(key)
+        if tensor.shape != shape:
+            sys.exit(f"error: {name} has shape {tensor.shape}, but config.json implies {shape}")
+        return tensor
+
+    return read
 
 
-def save(params: Any, source: Path, folder: Path) -> None:
-    """Writes a folder that `load`, and Transformers, can read."""
-    flat = traverse_util.flatten_dict(params)
-    tensors = {_their_name(path): x for path, x in flat.items()}
-    safetensors.flax.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    for file in ("config.json", "tokenizer.json"):
-        (folder / file).write_bytes((source / file).read_bytes())
+def save(tensors: Mapping[str, np.ndarray], source: Path, folder: Path) -> None:
+    """Writes a folder that Transformers loads, with the description of the model in `source`."""
+    safetensors.numpy.save_file(dict(tensors), folder / "model.safetensors", {"format": "pt"})
+    for file in DESCRIPTION:
+        if (source / file).is_file():
+            shutil.copyfile(source / file, folder / file)
+    # Transformers casts the weights to the dtype that this names.
+    settings = config(source, {})
+    settings.pop("torch_dtype", None)
+    settings["dtype"] = next(iter(tensors.values())).dtype.name
+    (folder / "config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
+
+
+def _parse(path: Path, parse: Callable[[str], Any]) -> Any:
+    if not path.is_file():
+        sys.exit(f"error: {path.parent} has no {path.name}")
+    try:
+        return parse(str(path))
+    except Exception as error:  # Tokenizers raises this very class.
+        sys.exit(f"error: cannot read {path}: {error}")
+
+
+def _json(path: str) -> Any:
+    return json.loads(Path(path).read_bytes())
+
+
+def _open(path: str) -> Any:
+    return safetensors.safe_open(path, "numpy")

@@ -1,52 +1,33 @@
 """Trains a character-level GPT with adamw_jax. With no arguments it takes about a minute."""
 
-import argparse
-import contextlib
-import sys
-import zlib
-from pathlib import Path
-
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
-import orbax.checkpoint as ocp
 from tqdm import trange
 
 import adamw_jax as aj
 from adamw_jax.linen import TrainState
 
 import corpus
+import flags
 import gpt
+from checkpoints import Checkpoints
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--text", type=Path, help="a UTF-8 file (default: Python's own reference)")
-parser.add_argument("--steps", type=int, default=1000)
-parser.add_argument("--warmup", type=int, help="steps of warm-up (default: a twentieth)")
-parser.add_argument("--batch", type=int, default=12)
-parser.add_argument("--layers", type=int, default=4)
-parser.add_argument("--lr", type=float, default=1e-3)
-parser.add_argument("--b2", type=float, default=0.99)
-parser.add_argument("--seed", type=int, default=0)
-parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
-parser.add_argument("--moments", choices=["float32", "bfloat16", "packed16"], default="float32")
-parser.add_argument("--plot", type=Path, default=Path("out/loss.png"))
-parser.add_argument("--checkpoint", type=Path, help="a folder to save in, and to resume from")
-parser.add_argument("--save-every", type=int, default=100)
+parser = flags.Parser(__doc__, steps=1000, lr=1e-3, dtype="float32", moments="float32")
+add = parser.add_argument
+add("--warmup", type=int, help="steps of warm-up, in place of a twentieth of the run")
+add("--batch", type=flags.count, default=12, help="windows of text in a step")
+add("--layers", type=flags.count, default=4, help="the model's depth")
+add("--b2", type=float, default=0.99, help="the decay rate of Adam's second moment")
+add("--seed", type=flags.seed, default=0, help="of the weights, the batches and the rounding")
+add("--plot", type=flags.picture, default="out/loss.png", help="where to draw the loss")
+add("--checkpoint", type=flags.folder, help="a folder to save the run in, and to resume from")
+add("--save-every", type=flags.count, default=100, help="steps between checkpoints")
 args = parser.parse_args()
-if min(args.steps, args.batch, args.layers, args.save_every) < 1:
-    parser.error("--steps, --batch, --layers and --save-every must be at least 1")
-if args.seed < 0:
-    parser.error("--seed must not be negative")
-if args.plot.suffix not in (".png", ".svg", ".pdf", ".jpg"):
-    parser.error("--plot must end in .png, .svg, .pdf or .jpg")
-try:
-    for folder in filter(None, (args.plot.parent, args.checkpoint)):
-        folder.mkdir(parents=True, exist_ok=True)
-except OSError as error:
-    parser.error(f"cannot make the folder {error.filename}: {error.strerror}")
 
 # The data and the model.
 text = corpus.read(args.text)
+checkpoints = Checkpoints(args, text, free=["plot"])
 alphabet, tokens = corpus.characters(text)
 model = gpt.GPT(vocab=len(alphabet), layers=args.layers)
 train_tokens, held_out = corpus.split(tokens, model.context)
@@ -70,37 +51,17 @@ def train_step(state: TrainState, windows: jax.Array) -> tuple[TrainState, jax.A
     return state.apply_gradients(grads=grads), loss
 
 
-with contextlib.ExitStack() as stack:
-    # Resume, if there is a checkpoint of this very run.
-    manager = None
-    if args.checkpoint:
-        free = ("text", "plot", "checkpoint", "save_every")
-        run = {name: value for name, value in vars(args).items() if name not in free}
-        run["text"] = f"crc32 {zlib.crc32(text.encode()):08x}"
-        options = ocp.CheckpointManagerOptions(max_to_keep=2)
-        manager = stack.enter_context(
-            ocp.CheckpointManager(args.checkpoint.resolve(), options=options)
-        )
-        if (latest := manager.latest_step()) is not None:
-            for name, saved in manager.metadata(latest).custom_metadata.items():
-                if saved != run[name]:
-                    sys.exit(
-                        f"error: {args.checkpoint} was saved with --{name} {saved}, not {run[name]}"
-                    )
-            state, losses = manager.restore(latest, args=ocp.args.StandardRestore((state, losses)))
-            print(f"Resuming after step {latest}")
-
-    # Train.
-    progress = trange(int(state.step), args.steps, initial=int(state.step), total=args.steps)
-    for step in progress:
-        windows = corpus.batch(train_tokens, args.batch, model.context, args.seed, step)
-        state, losses[step] = train_step(state, windows)
-        if step % 20 == 0:
-            norm = aj.metrics(state.opt_state)["grad_norm"]
-            progress.set_postfix_str(f"loss {losses[step]:.3f}, gradient norm {norm:.2f}")
-        if manager and ((step + 1) % args.save_every == 0 or step + 1 == args.steps):
-            saved = ocp.args.StandardSave((state, losses.copy()))
-            manager.save(step + 1, args=saved, custom_metadata=run)
+# Train, from the last checkpoint if there is one.
+if checkpoints.start:
+    state, losses = checkpoints.restore((state, losses))
+progress = trange(checkpoints.start, args.steps, initial=checkpoints.start, total=args.steps)
+for step in progress:
+    windows = corpus.batch(train_tokens, args.batch, model.context, args.seed, step)
+    state, losses[step] = train_step(state, windows)
+    if step % 20 == 0:
+        norm = aj.metrics(state.opt_state)["grad_norm"]
+        progress.set_postfix_str(f"loss {losses[step]:.3f}, gradient norm {norm:.2f}")
+    checkpoints.save(step + 1, (state, losses))
 
 # Report.
 validation = gpt.evaluate(model, state.params, held_out)
@@ -110,4 +71,4 @@ plt.gca().set(xlabel="step", ylabel="loss")
 plt.legend()
 plt.savefig(args.plot)
 print(f"Validation loss {validation:.4f}. The plot is in {args.plot}. A sample:\n")
-print("".join(alphabet[gpt.sample(model, state.params, tokens[:1], 300, model.context)]))
+print("".join(alphabet[gpt.sample(model, state.params, tokens[:1].tolist(), 300, model.context)]))

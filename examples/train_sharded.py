@@ -1,8 +1,6 @@
 """Trains the GPT on all devices. A CPU counts as eight simulated ones."""
 
-import argparse
 import collections
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,15 +12,13 @@ from tqdm import trange
 import adamw_jax as aj
 
 import corpus
+import flags
 import gpt
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--mode", choices=["pmap", "fsdp", "zero1"], default="fsdp")
-parser.add_argument("--text", type=Path, help="a UTF-8 file (default: Python's own reference)")
-parser.add_argument("--steps", type=int, default=100)
-parser.add_argument("--layers", type=int, default=4)
-parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="bfloat16")
-parser.add_argument("--moments", choices=["float32", "bfloat16", "packed16"], default="packed16")
+parser = flags.Parser(__doc__, steps=100, lr=1e-3, dtype="bfloat16", moments="packed16")
+add = parser.add_argument
+add("--mode", choices=["pmap", "fsdp", "zero1"], default="fsdp", help="what the devices share")
+add("--layers", type=flags.count, default=4, help="the model's depth")
 args = parser.parse_args()
 jax.config.update("jax_num_cpu_devices", 8)
 
@@ -31,7 +27,7 @@ alphabet, tokens = corpus.characters(corpus.read(args.text))
 model = gpt.GPT(vocab=len(alphabet), layers=args.layers)
 train_tokens, _ = corpus.split(tokens, model.context)
 params = gpt.init(model, 0, args.dtype)
-tx = aj.adamw(aj.warmup_cosine(1e-3, args.steps), clip_norm=1.0, moments=args.moments)
+tx = aj.adamw(aj.warmup_cosine(args.lr, args.steps), clip_norm=1.0, moments=args.moments)
 
 
 def train_step(params: Any, state: Any, windows: jax.Array) -> tuple[Any, Any, jax.Array]:
