@@ -40,11 +40,19 @@ def test_a_changed_header_is_noticed(old, new):
         abi.check(header.replace(old, new))
 
 
-def test_an_unknown_abi_means_plain_xla_and_one_warning():
-    script = """
+@pytest.mark.parametrize(
+    ("obstacle", "reason"),
+    [
+        ("from adamw_jax._backends.cpu import abi; abi.read_header = lambda: ''", "XLA's FFI"),
+        ("import sys; sys.modules['llvmlite'] = None", "llvmlite"),
+        ("import llvmlite.binding as llvm; llvm.llvm_version_info = (15, 0, 7)", "llvmlite 0.45"),
+    ],
+    ids=["unknown ABI", "no llvmlite", "old llvmlite"],
+)
+def test_a_loop_that_cannot_be_built_means_plain_xla_and_one_warning(obstacle, reason):
+    script = f"""
+{obstacle}
 import warnings, jax.numpy as jnp, adamw_jax as aj
-from adamw_jax._backends.cpu import abi
-abi.read_header = lambda: "another ABI"
 warnings.simplefilter("always")
 for moments in ("float32", "packed16"):
     tx, p = aj.adamw(0.5, clip_norm=1.0, moments=moments), jnp.ones((3, 3))
@@ -52,4 +60,4 @@ for moments in ("float32", "packed16"):
 """
     result = helpers.python("-c", script)
     assert result.stdout.split() == ["0.45", "0.45"]
-    assert result.stderr.count("runs as plain XLA") == 1
+    assert result.stderr.count("runs as plain XLA") == 1 and reason in result.stderr

@@ -62,8 +62,10 @@ def _host() -> Host | None:
         minor_version = abi.check(abi.read_header())
         import llvmlite.binding as llvm
 
+        if llvm.llvm_version_info < (20,):  # Earlier releases of llvmlite cannot parse `ptr`.
+            raise abi.Unsupported("it needs llvmlite 0.45 or later")
         llvm.check_jit_execution()
-    except (abi.Unsupported, OSError) as error:
+    except (abi.Unsupported, ImportError, OSError) as error:
         warnings.warn(
             f"adamw_jax cannot use its CPU loop ({error}), and runs as plain XLA, which is slower. "
             "Set ADAMW_JAX_BACKEND=xla to choose that without this warning.",
