@@ -11,13 +11,11 @@ from adamw_jax._tools.sharding import init_sharded, state_shardings
 from adamw_jax._tools.summary import summary
 from adamw_jax._tools.torch_state import from_torch, to_torch
 from adamw_jax._training.step import step
-from adamw_jax._transforms.factories import (
-    add_decayed_weights,
-    chain,
-    clip_by_global_norm,
-    scale_by_adam,
-    scale_by_lr,
-)
+from adamw_jax._transforms.adam import scale_by_adam
+from adamw_jax._transforms.chain import chain
+from adamw_jax._transforms.clip import clip_by_global_norm
+from adamw_jax._transforms.decay import add_decayed_weights
+from adamw_jax._transforms.lr import scale_by_lr
 
 __all__ = [
     "Group",

@@ -64,3 +64,8 @@ def check_seed(seed: Any) -> None:
     integer = isinstance(seed, int) or jnp.issubdtype(getattr(seed, "dtype", float), jnp.integer)
     if not integer or np.ndim(seed):
         raise TypeError(f"seed={seed!r}: it must be an integer, not a float or a PRNG key.")
+
+
+def is_zero(value: Any) -> bool:
+    """Whether `value` is a zero that no later step can change, as an injected array's may."""
+    return not isinstance(value, jax.Array) and known(value) == 0

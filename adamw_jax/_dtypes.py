@@ -32,3 +32,10 @@ def working_dtype(dtype: Any) -> np.dtype:
 
 def real_dtype(dtype: Any) -> np.dtype:
     return np.finfo(working_dtype(dtype)).dtype
+
+
+def wider(a: np.dtype, b: Any) -> np.dtype:
+    """A dtype that holds the values of both, or `a` if `b` is no float."""
+    if a == b or not is_inexact(b) or b.itemsize < 2:
+        return a
+    return np.promote_types(working_dtype(a), working_dtype(b))

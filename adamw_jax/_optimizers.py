@@ -11,14 +11,11 @@ from adamw_jax._leaves.masks import Mask
 from adamw_jax._leaves.selectors import matrices
 from adamw_jax._leaves.tree import PyTree
 from adamw_jax._storage.formats import MomentsName
-from adamw_jax._transforms.factories import (
-    Transformation,
-    add_decayed_weights,
-    chain,
-    clip_by_global_norm,
-    scale_by_adam,
-    scale_by_lr,
-)
+from adamw_jax._transforms.adam import scale_by_adam
+from adamw_jax._transforms.chain import Transformation, chain
+from adamw_jax._transforms.clip import clip_by_global_norm
+from adamw_jax._transforms.decay import add_decayed_weights
+from adamw_jax._transforms.lr import scale_by_lr
 from adamw_jax._transforms.rounding import RoundingName
 
 

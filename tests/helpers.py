@@ -13,6 +13,7 @@ import optax
 import pytest
 
 import adamw_jax as aj
+from adamw_jax._engine.state import State
 
 ROOT = Path(__file__).parent.parent
 SHAPES = {"embed": {"embedding": (8, 16)}, "dense": {"kernel": (16, 24), "bias": (24,)}}
@@ -79,6 +80,12 @@ def uses_loop(text):
     return 'custom_call_target="adamw_jax_' in text or "custom_call @adamw_jax_" in text
 
 
+def xla_passes_over(text, leaf):
+    """The fusions of a compiled program that read or write an array of the leaf's shape."""
+    shape = f"[{','.join(map(str, leaf.shape))}]"
+    return [line for line in text.splitlines() if line.startswith("%fused") and shape in line]
+
+
 def reference(params, grads, lr, decays, b1=0.9, b2=0.95, eps=1e-8, clip=np.inf):
     """AdamW from the paper. `lr` is a function of the step, and `decays` has one for each leaf."""
     p, treedef = jax.tree.flatten(wide(params))
@@ -102,13 +109,50 @@ def assert_same_bits(a, b):
         assert np.asarray(x).tobytes() == np.asarray(y).tobytes()
 
 
-def assert_same_run(a, b):
-    """Equal within float32 rounding, which may flip the odd stochastic rounding."""
-    for x, y in zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True):
-        if x.dtype.itemsize == 2:
-            assert np.mean(np.asarray(x) != np.asarray(y)) < 0.01
-        else:
-            np.testing.assert_allclose(x, y, rtol=1e-5, atol=1e-6)
+def assert_same_run(a, b, flips=0.01):
+    """Equal within float32 rounding, which may flip the odd stochastic rounding.
+
+    Every element is bounded. `flips` is the share of a compact leaf's elements that may differ.
+    """
+    pairs = zip(jax.tree.leaves_with_path(a), jax.tree.leaves(b), strict=True)
+    for (path, x), y in pairs:
+        x, y, name = np.asarray(x), np.asarray(y), jax.tree_util.keystr(path)
+        assert x.dtype == y.dtype or min(x.dtype.itemsize, y.dtype.itemsize) > 2, name
+        if x.dtype.itemsize > 2:
+            np.testing.assert_allclose(x, y, rtol=1e-5, atol=1e-6, err_msg=name)
+        elif x.dtype.kind not in "iub":
+            # A flip is one step of the grid, and a run may have two in one element.
+            eps, (x, y) = float(jnp.finfo(x.dtype).eps), wide((x, y))
+            typical = np.median(np.abs(y[np.isfinite(y)])) if np.isfinite(y).any() else 0
+            np.testing.assert_allclose(x, y, rtol=2 * eps, atol=eps * typical, err_msg=name)
+            assert np.sum((x != y) & ~np.isnan(y)) <= flips * x.size, name
+        elif x.dtype.kind == "u":  # Packed moments, whose values are bounded below.
+            assert np.sum(x != y) <= flips * x.size, name
+    for one, other in zip(*map(_chains_in, (a, b)), strict=True):
+        _assert_same_compact_state(one, other, flips)
+
+
+def _chains_in(tree):
+    nodes = jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, State))
+    return [node for node in nodes if isinstance(node, State)]
+
+
+def _assert_same_compact_state(a, b, flips):
+    if any(field.startswith("packed") for field in a._fields):
+        (_, m, v), (_, other_m, other_v) = (
+            map(jax.tree.leaves, jax.device_get(aj.get_moments(state))) for state in (a, b)
+        )
+        for x, y, root, other_root in zip(
+            m, other_m, *jax.tree.map(np.sqrt, (v, other_v)), strict=True
+        ):
+            # One level of the coarsest format.
+            assert np.array_equal(np.isnan(root), np.isnan(other_root))
+            assert not np.any((root > 2.01 * other_root) | (other_root > 2.01 * root))
+            assert not np.any(np.abs(x - y) > np.maximum(np.abs(x), np.abs(y)) + root)
+    for x, y in zip(*(jax.tree.leaves(getattr(s, "residual", ())) for s in (a, b)), strict=True):
+        # A residual counts float32 ulps of the weight. A step's own rounding is worth more of
+        # them in a weight near zero, and a flipped moment is worth any number.
+        assert np.sum(np.abs(np.int32(x) - np.int32(y)) > 64) <= flips * x.size
 
 
 def torch_params(torch, params, dtype=None):

@@ -9,7 +9,8 @@ import adamw_jax as aj
 from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-LAYERS = ["_backends"]
+LAYERS = ["_dtypes", "_checks", "_backends", "_storage", "_leaves", "_engine", "_transforms"]
+LAYERS += ["_schedules", "_optimizers", "_training", "_tools"]
 
 
 @pytest.mark.parametrize(
@@ -38,12 +39,19 @@ def test_the_reference_covers_every_public_name():
     assert [name for name in aj.__all__ if not re.search(rf"`{name}\b", text)] == []
 
 
+def test_every_private_module_is_in_a_layer():
+    found = {path.stem for path in (ROOT / "adamw_jax").glob("_[a-z]*")}
+    assert found == set(LAYERS)
+
+
 @pytest.mark.parametrize("layer", LAYERS)
 def test_a_layer_imports_nothing_above_it_and_nothing_private_of_jax(layer):
+    """So the engine imports no transform."""
     allowed = tuple(f"adamw_jax.{name}" for name in LAYERS[: LAYERS.index(layer) + 1])
-    for file in (ROOT / "adamw_jax" / layer).rglob("*.py"):
+    package = ROOT / "adamw_jax"
+    for file in [*(package / layer).rglob("*.py"), *package.glob(f"{layer}.py")]:
         for node in ast.walk(ast.parse(file.read_text("utf-8"))):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                module = getattr(node, "module", None) or node.names[0].name
-                assert "._src" not in module, file
-                assert module.startswith(allowed) or not module.startswith("adamw_jax"), file
+            for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+                name = ".".join(filter(None, [getattr(node, "module", None), alias.name]))
+                assert "._src" not in name, file
+                assert name.startswith(allowed) or not name.startswith("adamw_jax"), file

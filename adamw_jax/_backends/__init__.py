@@ -1,7 +1,7 @@
 """Runs an elementwise rule over many leaves. It knows nothing of Adam."""
 
-from adamw_jax._backends.kernel import Arrays, Position, Use
-from adamw_jax._backends.primitive import map_leaves, sum_leaves
+from adamw_jax._backends.kernel import Arrays, Leaf, Position, Use
+from adamw_jax._backends.primitive import map_leaves
 from adamw_jax._backends.xla import typed_like, varying_axes
 
-__all__ = ["Arrays", "Position", "Use", "map_leaves", "sum_leaves", "typed_like", "varying_axes"]
+__all__ = ["Arrays", "Leaf", "Position", "Use", "map_leaves", "typed_like", "varying_axes"]

@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -12,6 +12,7 @@ from jax.extend.core import ClosedJaxpr
 
 T = TypeVar("T")
 Arrays = dict[str, jax.Array]
+Signature = tuple[tuple[str, np.dtype], ...]
 
 
 class Position(NamedTuple):
@@ -22,40 +23,61 @@ class Position(NamedTuple):
     tag: jax.Array
 
 
-Rule = Callable[[Any, Arrays, Position], Arrays]
-"""`(scalars, elements, position) -> elements`, in plain `jax.numpy`.
+class Leaf(NamedTuple):
+    """A rule's operands for one leaf.
+
+    Attributes:
+        elements: Arrays of one shape.
+        layer_scalars: Arrays with one value for each layer, so of shape `shape[:layer_axes]`.
+        layer_axes: How many leading axes number the layers. With none, the leaf is one layer.
+        tag: The rule sees it in each element's position.
+    """
+
+    elements: Arrays
+    layer_scalars: Mapping[str, jax.Array] = {}
+    layer_axes: int = 0
+    tag: int = 0
+
+
+Rule = Callable[[Any, Arrays, Position], tuple[Arrays, Arrays]]
+"""`(scalars, inputs, position) -> (outputs, terms to be summed)`, in plain `jax.numpy`.
 
 Compiled code is cached by rule, so a rule is hashable and closes over no arrays.
 """
 
 
 class Use(enum.Enum):
-    """What the caller does with a rule's operands and results. It affects speed alone."""
+    """What the caller does with a rule's outputs. It affects speed alone."""
 
-    FINAL = "The results replace the inputs."
-    PROVISIONAL = "As FINAL, but under a `cond` a wrapper may choose between old and new."
-    FUSED = "The results feed the caller's own operations, with which only XLA can fuse the rule."
+    IN_PLACE = "They replace the inputs."
+    MAYBE_DISCARDED = "As IN_PLACE, but under a `cond` a wrapper may choose between old and new."
+    FUSED = "They feed the caller's own operations, with which only XLA can fuse the rule."
 
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
     """A rule with its operands' names and dtypes.
 
-    Flat operands are the scalars, then each leaf's inputs. Flat results are each leaf's outputs
-    or, if `summed`, each output's total over all leaves.
+    Flat operands are the scalars, then each leaf's elements and layer scalars. Flat results are
+    each leaf's outputs, then each sum: a total, or with `sums_by_layer` a vector over all layers.
     """
 
     rule: Rule
     scalar_tree: Any
     scalar_dtypes: tuple[np.dtype, ...]
-    inputs: tuple[tuple[str, np.dtype], ...]
-    summed: bool
+    elements: Signature
+    layer_scalars: Signature
+    sums_by_layer: bool
 
     def __call__(
-        self, scalars: Sequence[jax.Array], elements: Sequence[jax.Array], position: Position
-    ) -> Arrays:
-        named = {name: x for (name, _), x in zip(self.inputs, elements, strict=True)}
+        self, scalars: Sequence[jax.Array], inputs: Sequence[jax.Array], position: Position
+    ) -> tuple[Arrays, Arrays]:
+        named = {name: x for (name, _), x in zip(self.inputs, inputs, strict=True)}
         return self.rule(self.scalar_tree.unflatten(scalars), named, position)
+
+    @property
+    def inputs(self) -> Signature:
+        return self.elements + self.layer_scalars
 
     @property
     def jaxpr(self) -> ClosedJaxpr:
@@ -63,32 +85,38 @@ class Kernel:
         return _trace(self)[0]
 
     @property
-    def outputs(self) -> tuple[tuple[str, np.dtype], ...]:
+    def outputs(self) -> Signature:
         return _trace(self)[1]
+
+    @property
+    def sums(self) -> Signature:
+        return _trace(self)[2]
 
     @property
     def replaces(self) -> dict[int, int]:
         """For each output that has an input's name and dtype, that input's index."""
-        return {i: self.inputs.index(o) for i, o in enumerate(self.outputs) if o in self.inputs}
+        inputs = self.elements
+        return {i: inputs.index(o) for i, o in enumerate(self.outputs) if o in inputs}
 
     def split(self, operands: Sequence[T]) -> tuple[Sequence[T], list[Sequence[T]]]:
         """Flat operands, as the scalars and each leaf's inputs."""
-        start = len(self.scalar_dtypes)
-        return operands[:start], batched(operands[start:], len(self.inputs))
-
-
-def batched(items: Sequence[T], size: int) -> list[Sequence[T]]:
-    return [items[i : i + size] for i in range(0, len(items), size)]
+        start, width = len(self.scalar_dtypes), len(self.inputs)
+        leaves = [operands[i : i + width] for i in range(start, len(operands), width)]
+        return operands[:start], leaves
 
 
 @functools.lru_cache(maxsize=512)
-def _trace(kernel: Kernel) -> tuple[ClosedJaxpr, tuple[tuple[str, np.dtype], ...]]:
+def _trace(kernel: Kernel) -> tuple[ClosedJaxpr, Signature, Signature]:
     scalar = functools.partial(jax.ShapeDtypeStruct, ())
     # The result is cached, so it must not take its types from the caller's mesh.
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        jaxpr, shapes = jax.make_jaxpr(kernel, return_shape=True)(
+        jaxpr, (outputs, sums) = jax.make_jaxpr(kernel, return_shape=True)(
             [scalar(dtype) for dtype in kernel.scalar_dtypes],
             [scalar(dtype) for _, dtype in kernel.inputs],
             Position(*[scalar(np.uint32)] * 3),  # type: ignore[arg-type]
         )
-    return jaxpr, tuple((name, shapes[name].dtype) for name in sorted(shapes))
+    return jaxpr, signature(outputs), signature(sums)
+
+
+def signature(arrays: Mapping[str, Any]) -> Signature:
+    return tuple((name, jax.typeof(x).dtype) for name, x in sorted(arrays.items()))

@@ -5,6 +5,7 @@ tree also keeps tracing cheap. Derivatives and `vmap` are those of the XLA back 
 """
 
 import functools
+import math
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -16,46 +17,52 @@ from jax.interpreters import ad, batching, mlir
 
 from adamw_jax._backends import xla
 from adamw_jax._backends.cpu import lowering
-from adamw_jax._backends.kernel import Arrays, Kernel, Rule, Use, batched
+from adamw_jax._backends.kernel import Arrays, Kernel, Leaf, Rule, Use, signature
+
+_SHORTEST_LAYER = 16
+"""The loop starts anew at each layer, so XLA is the faster on a great many shorter ones."""
 
 
 def map_leaves(
-    rule: Rule, scalars: Any, leaves: Sequence[Arrays], tags: Sequence[int], use: Use
-) -> list[Arrays]:
-    """Applies `rule` to every element of every leaf.
+    rule: Rule, scalars: Any, leaves: Sequence[Leaf], use: Use, *, sums_by_layer: bool = False
+) -> tuple[list[Arrays], Arrays]:
+    """Applies `rule` to every element of every leaf. Returns each leaf's outputs, and the sums.
 
-    All leaves have the same names and dtypes, and the arrays of one leaf have one shape. `scalars`
-    is a tree of arrays that broadcast. An output named as an input may overwrite that input.
+    All leaves have the same names and dtypes, and `scalars` is a tree. An output named as an input
+    may overwrite that input. A sum is over all leaves, or with `sums_by_layer` a vector with an
+    entry for each layer of each leaf.
     """
-    kernel, results = _run(rule, scalars, leaves, tuple(tags), summed=False, use=use)
-    names = [name for name, _ in kernel.outputs]
-    return [dict(zip(names, result, strict=True)) for result in batched(results, len(names))]
-
-
-def sum_leaves(rule: Rule, leaves: Sequence[Arrays]) -> Arrays:
-    """Totals each float output of `rule` over all elements. The rule must map zeros to zeros."""
-    kernel, totals = _run(rule, (), leaves, (0,) * len(leaves), summed=True, use=Use.FINAL)
-    return {name: total for (name, _), total in zip(kernel.outputs, totals, strict=True)}
-
-
-def _run(
-    rule: Rule,
-    scalars: Any,
-    leaves: Sequence[Arrays],
-    tags: tuple[int, ...],
-    *,
-    summed: bool,
-    use: Use,
-) -> tuple[Kernel, list[jax.Array]]:
     flat_scalars, scalar_tree = jax.tree.flatten(scalars)
-    inputs = tuple((name, jax.typeof(x).dtype) for name, x in sorted(leaves[0].items()))
-    kernel = Kernel(rule, scalar_tree, tuple(s.dtype for s in flat_scalars), inputs, summed)
-    operands = [*flat_scalars, *(leaf[name] for leaf in leaves for name, _ in inputs)]
-    if not _is_local(kernel, operands):
-        return kernel, xla.run(*operands, kernel=kernel, tags=tags)
-    if _backend() == "xla" or any(s.ndim for s in flat_scalars):
+    kernel = Kernel(
+        rule,
+        scalar_tree,
+        tuple(s.dtype for s in flat_scalars),
+        signature(leaves[0].elements),
+        signature(leaves[0].layer_scalars),
+        sums_by_layer,
+    )
+    operands = list(flat_scalars)
+    for leaf in leaves:
+        operands += [leaf.elements[name] for name, _ in kernel.elements]
+        operands += [leaf.layer_scalars[name] for name, _ in kernel.layer_scalars]
+    params: dict[str, Any] = {
+        "kernel": kernel,
+        "tags": tuple(leaf.tag for leaf in leaves),
+        "layer_axes": tuple(leaf.layer_axes for leaf in leaves),
+    }
+    if _backend() == "xla" or any(map(_has_tiny_layers, leaves)):
         use = Use.FUSED
-    return kernel, _elementwise_p.bind(*operands, kernel=kernel, tags=tags, use=use)
+    if _is_local(kernel, operands):
+        results = iter(_elementwise_p.bind(*operands, use=use, **params))
+    else:
+        results = iter(xla.run(*operands, **params))
+    outputs = [{name: next(results) for name, _ in kernel.outputs} for _ in leaves]
+    return outputs, {name: next(results) for name, _ in kernel.sums}
+
+
+def _has_tiny_layers(leaf: Leaf) -> bool:
+    shape, axes = np.shape(next(iter(leaf.elements.values()))), leaf.layer_axes
+    return math.prod(shape[:axes]) > 1024 and math.prod(shape[axes:]) < _SHORTEST_LAYER
 
 
 def _backend() -> str:
@@ -73,23 +80,23 @@ def _is_local(kernel: Kernel, operands: Sequence[jax.Array]) -> bool:
     if any(mesh.explicit_axes or (mesh.auto_axes and mesh.size > 1) for mesh in meshes):
         return False
     scalars, leaves = kernel.split([xla.varying_axes(x) for x in operands])
-    axes = {axes for leaf in leaves for axes in leaf}
-    return len(axes) == 1 and all(s <= leaves[0][0] for s in scalars)
+    width = len(kernel.elements)
+    axes = {axes for leaf in leaves for axes in leaf[:width]}
+    smaller = [*scalars, *(axes for leaf in leaves for axes in leaf[width:])]
+    return len(axes) == 1 and all(s <= leaves[0][0] for s in smaller)
 
 
-def _abstract_eval(*avals: Any, kernel: Kernel, **_: Any) -> list[Any]:
-    leaves = kernel.split(avals)[1]
-    models = [leaf[0] for leaf in leaves]
-    if kernel.summed:
-        sharding = models[0].sharding.update(spec=jax.sharding.PartitionSpec())
-        models = [models[0].update(shape=(), sharding=sharding)]
-    outputs = kernel.outputs
-    return [m.update(dtype=dtype, weak_type=False) for m in models for _, dtype in outputs]
+def _abstract_eval(*avals: Any, kernel: Kernel, layer_axes: Sequence[int], **_: Any) -> list[Any]:
+    models = [leaf[0].update(weak_type=False) for leaf in kernel.split(avals)[1]]
+    layers = sum(math.prod(m.shape[:n]) for m, n in zip(models, layer_axes, strict=True))
+    total = lowering.reshaped(models[0], (layers,) if kernel.sums_by_layer else ())
+    outputs = [m.update(dtype=dtype) for m in models for _, dtype in kernel.outputs]
+    return outputs + [total.update(dtype=dtype) for _, dtype in kernel.sums]
 
 
-@functools.partial(jax.jit, static_argnames=("kernel", "tags", "use"))
-def _jitted(*operands: jax.Array, kernel: Kernel, tags: tuple[int, ...], use: Use) -> Any:
-    return _elementwise_p.bind(*operands, kernel=kernel, tags=tags, use=use)
+@functools.partial(jax.jit, static_argnames=("kernel", "tags", "layer_axes", "use"))
+def _jitted(*operands: jax.Array, **params: Any) -> Any:
+    return _elementwise_p.bind(*operands, **params)
 
 
 def _eager(*operands: jax.Array, use: Use, **params: Any) -> Any:

@@ -12,30 +12,52 @@ from jax import lax
 from adamw_jax._backends.kernel import Kernel, Position
 
 
-def run(*operands: jax.Array, kernel: Kernel, tags: tuple[int, ...]) -> list[jax.Array]:
+def run(
+    *operands: jax.Array, kernel: Kernel, tags: Sequence[int], layer_axes: Sequence[int]
+) -> list[jax.Array]:
     scalars, leaves = kernel.split(operands)
     results = [
-        _run_leaf(kernel, scalars, leaf, np.uint32(tag))
-        for leaf, tag in zip(leaves, tags, strict=True)
+        _run_leaf(kernel, axes, scalars, leaf, np.uint32(tag))
+        for leaf, tag, axes in zip(leaves, tags, layer_axes, strict=True)
     ]
-    if kernel.summed:
-        return [functools.reduce(jnp.add, totals) for totals in zip(*results, strict=True)]
-    return [x for result in results for x in result]
+    join = jnp.concatenate if kernel.sums_by_layer else functools.partial(functools.reduce, jnp.add)
+    sums = [join(parts) for parts in zip(*(sums for _, sums in results), strict=True)]
+    return [x for outputs, _ in results for x in outputs] + sums
 
 
-@functools.partial(jax.jit, static_argnums=0)  # Leaves of one shape share one trace.
+@functools.partial(jax.jit, static_argnums=(0, 1))  # Leaves of one shape share one trace.
 def _run_leaf(
-    kernel: Kernel, scalars: Sequence[jax.Array], leaf: Sequence[jax.Array], tag: jax.Array
-) -> list[jax.Array]:
+    kernel: Kernel,
+    layer_axes: int,
+    scalars: Sequence[jax.Array],
+    leaf: Sequence[jax.Array],
+    tag: jax.Array,
+) -> tuple[list[jax.Array], list[jax.Array]]:
+    elements = {name: x for (name, _), x in zip(kernel.elements, leaf, strict=False)}
     # Inputs may be sharded differently (ZeRO): work at the finest split, and convert back after.
-    finest = max(leaf, key=lambda x: sum(axis is not None for axis in jax.typeof(x).sharding.spec))
-    elements = [typed_like(x, finest) for x in leaf]
-    outputs = kernel(scalars, elements, _positions(finest, tag))
-    results = [outputs[name] for name in sorted(outputs)]
-    if kernel.summed:
-        return [jnp.sum(x) for x in results]
-    inputs = {name: x for (name, _), x in zip(kernel.inputs, leaf, strict=True)}
-    return [typed_like(outputs[name], inputs.get(name, finest)) for name in sorted(outputs)]
+    finest = max(elements.values(), key=lambda x: sum(map(bool, jax.typeof(x).sharding.spec)))
+    within = tuple(range(layer_axes, finest.ndim))
+    inputs = [typed_like(x, finest) for x in elements.values()]
+    inputs += [jnp.expand_dims(_replicated(x), within) for x in leaf[len(elements) :]]
+    outputs, terms = kernel(scalars, inputs, _positions(finest, tag))
+
+    def total(x: jax.Array) -> jax.Array:
+        return _replicated(jnp.sum(x, within)).ravel() if kernel.sums_by_layer else jnp.sum(x)
+
+    def whole(x: jax.Array) -> jax.Array:
+        return x if x.shape == finest.shape else jnp.broadcast_to(x, finest.shape)
+
+    return (
+        [typed_like(whole(outputs[name]), elements.get(name, finest)) for name in sorted(outputs)],
+        [total(whole(terms[name])) for name in sorted(terms)],
+    )
+
+
+def _replicated(x: jax.Array) -> jax.Array:
+    sharding = jax.typeof(x).sharding
+    if not any(sharding.spec):
+        return x
+    return jax.sharding.reshard(x, sharding.update(spec=jax.sharding.PartitionSpec()))
 
 
 def _positions(leaf: jax.Array, tag: jax.Array) -> Position:

@@ -1,89 +1,83 @@
-"""A chain: stages of this package and any Optax transformations, with one count and one state."""
+"""A chain: stages and any Optax transformations, with one count and one state."""
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from adamw_jax._engine import inputs
+from adamw_jax._engine import foreign, inputs, norms, outputs
+from adamw_jax._engine.layers import ByLeaf, Layers
+from adamw_jax._engine.passes import Operands, needs_params
 from adamw_jax._engine.plan import Plan
-from adamw_jax._engine.stage import Stage
-from adamw_jax._engine.state import (
-    MARKER,
-    NOT_MEASURED,
-    NotStored,
-    State,
-    make_state,
-    zeros_like,
-)
-from adamw_jax._engine.sweep import Sweep
+from adamw_jax._engine.runner import Runner
+from adamw_jax._engine.stage import Field, Phase, Scope, Stage
+from adamw_jax._engine.state import MARKER, NotStored, State, first_value, make_state
+from adamw_jax._leaves.shard_axes import shard_axes
 from adamw_jax._leaves.tree import PyTree, Tree, is_hole
-from adamw_jax._transforms.adam import Adam
-from adamw_jax._transforms.clip import Clip
-from adamw_jax._transforms.lr import LearningRate
-from adamw_jax._transforms.rounding import Rounding
 
 Member: TypeAlias = Stage | optax.GradientTransformationExtraArgs
 
 
 class Chain:
-    """`whole` is False for a lone transform, which cannot hold back the stages around it."""
+    """The `init` and `update` behind each of this package's transformations.
 
-    def __init__(self, members: Sequence[Member], *, whole: bool) -> None:
-        # Rounding goes last: any later scaling would round a one-ulp update away again.
-        roundings = [m for m in members if isinstance(m, Rounding)]
-        self.members = [m for m in members if not isinstance(m, Rounding)] + roundings[-1:]
-        self.stages = [m for m in self.members if isinstance(m, Stage)]
-        self.others = [m for m in self.members if not isinstance(m, Stage)]
-        self.whole = whole
-        self.columns = tuple(field for stage in self.stages for field in stage.fields())
-        formats = [s.format(None).name for s in self.stages if isinstance(s, Adam)]
-        self.marker = "_".join([MARKER, *formats])
+    Attributes:
+        members: As they were given.
+        order: The members as they run, with one rounding.
+        whole: False for a lone transform, which cannot hold back the ones around it.
+        ends: Whether its updates are meant to be added to the weights, and so are rounded.
+    """
 
-    def has(self, kind: type[Stage]) -> bool:
-        return any(isinstance(stage, kind) for stage in self.stages)
+    def __init__(self, members: Sequence[Member], default_rounding: Stage, *, whole: bool) -> None:
+        self.members, self.whole = members, whole
+        self.others = [m for m in members if not isinstance(m, Stage)]
+        roundings = [m for m in members if _phase(m) is Phase.ROUNDING]
+        self.ends = bool(roundings or self.others)
+        # One rounding, after all that changes the update: a later scaling would undo it.
+        self.rounding = roundings[-1] if roundings else default_rounding
+        unrounded = (m for m in members if _phase(m) is not Phase.ROUNDING)
+        self.order = sorted([*unrounded, self.rounding], key=_phase)
+        self.stages = [m for m in self.order if isinstance(m, Stage)]
+
+        fields = {field.name: field for stage in self.stages for field in stage.fields()}.values()
+        self.trees = [field.name for field in fields if field.scope is not Scope.TREE]
+        self._scalars = [field for field in fields if field.scope is Scope.TREE]
+        reductions = {(r.terms, r.scope) for stage in self.stages for r in stage.reductions()}
+        if (measured := (norms.squares, Scope.TREE) in reductions) or whole:
+            start = 0 if measured else norms.NOT_MEASURED
+            self._scalars.append(Field("grad_norm", Scope.TREE, start=start))
+        if whole:
+            self._scalars += [
+                Field(n, Scope.TREE, np.int32) for n in ("skipped", "skipped_in_a_row")
+            ]
+        self._marker = "_".join(filter(None, [MARKER, *(s.format_name() for s in self.stages)]))
 
     def transformation(self) -> optax.GradientTransformationExtraArgs:
         return optax.GradientTransformationExtraArgs(self.init, self.update)
 
-    @staticmethod
-    def of(tx: Any) -> "Chain | None":
+    @classmethod
+    def of(cls, tx: Any) -> "Chain | None":
         """The chain behind `tx`, if `tx` is one of this package's and nothing wraps it."""
         owner = getattr(tx.update, "__self__", None)
-        return owner if isinstance(owner, Chain) and tx.init == owner.init else None
-
-    @functools.cached_property
-    def _scalars(self) -> dict[str, np.generic]:
-        """The scalar fields after `count`, with their first values."""
-        scalars: dict[str, np.generic] = {}
-        if self.has(LearningRate):
-            scalars["last_lr"] = np.float32(0)
-        if self.whole or self.has(Clip):
-            scalars["grad_norm"] = np.float32(0 if self.has(Clip) else NOT_MEASURED)
-        if self.whole:
-            scalars |= {"skipped": np.int32(0), "skipped_in_a_row": np.int32(0)}
-        return scalars
+        return owner if isinstance(owner, cls) and tx.init == owner.init else None
 
     def init(self, params: PyTree) -> State:
         tree = Tree(params)
         plan = Plan(self.stages, tree)
-        columns = {
-            field: [leaf if is_hole(leaf) else NotStored() for leaf in tree.leaves]
-            for field in self.columns
-        }
+        trees = {f: [x if is_hole(x) else NotStored() for x in tree.leaves] for f in self.trees}
         for i in plan.trained:
-            for field, dtype in plan.slots(i).values():
-                columns[field][i] = zeros_like(tree.leaves[i], dtype)
+            for field, shape in plan.arrays(i):
+                trees[field.name][i] = first_value(field, shape, tree.leaves[i])
         fields = {"count": jnp.asarray(np.int32(0))}
-        fields |= {field: tree.build(leaves) for field, leaves in columns.items()}
-        fields |= {field: jnp.asarray(first) for field, first in self._scalars.items()}
+        fields |= {name: tree.build(leaves) for name, leaves in trees.items()}
+        fields |= {field.name: first_value(field, field.shape) for field in self._scalars}
         # Its width tells an `update` without params that there are 16-bit weights to round.
-        fields[self.marker] = jnp.asarray(np.int16(1) if plan.has_16_bit_weights else np.int32(1))
-        others = {"others": tuple(tx.init(params) for tx in self.others)} if self.others else {}
-        return make_state(fields | others)
+        fields[self._marker] = jnp.asarray(np.int16(1) if plan.has_16_bit_weights else np.int32(1))
+        others = tuple(foreign.init(tx, params) for tx in self.others)
+        return make_state(fields | {"others": others} if others else fields)
 
     def update(
         self, updates: PyTree, state: Any, params: PyTree = None, **extra: Any
@@ -91,27 +85,68 @@ class Chain:
         return self.advance(updates, state, params, extra, apply=False)
 
     def advance(
-        self, grads: PyTree, state: State, params: PyTree, extra: dict[str, Any], *, apply: bool
+        self,
+        grads: PyTree,
+        state: State,
+        params: PyTree,
+        extra: Mapping[str, Any],
+        *,
+        apply: bool,
+        veto: jax.Array | None = None,
+        hold: ByLeaf | None = None,
     ) -> tuple[PyTree, State]:
         """One step. Returns the updates, or with `apply` the new parameters, and the new state."""
-        others = ("others",) if self.others else ()
-        inputs.check_fields(state, ("count", *self.columns, *self._scalars, self.marker, *others))
-        plan = Plan(self.stages, Tree(grads if params is None else params))
-        if params is None:
-            self._check_needs_no_params(plan, state)
-        sweep = Sweep(plan, self.columns, grads, state, params, whole=self.whole)
-        return sweep.run(self.members, extra, apply=apply)
+        x, given, columns = self.open(grads, state, params)
+        runner = Runner(x, state, extra, whole=self.whole)
+        if veto is not None:
+            runner.veto(veto)
+        runner.hold(hold or {})
+        others: list[Any] = []
+        for member in self.order:
+            if not isinstance(member, Stage):
+                runner.flush()
+                others.append(
+                    foreign.run(member, x, given, state.others[len(others)], params, extra)
+                )
+            elif member is not self.rounding or apply or self.ends:
+                runner.add(member)
+        runner.flush(last=True, apply=apply)
+        new = runner.finish() | {name: column.build() for name, column in columns.items()}
+        if others:
+            new["others"] = runner.unless_skipped(tuple(others), state.others)
+        if apply:
+            return x.plan.tree.build(x.weights or ()), state._replace(**new)
+        return outputs.updates(x, given, keep_none=not self.ends), state._replace(**new)
 
-    def _check_needs_no_params(self, plan: Plan, state: State) -> None:
-        readers = [
-            i
-            for stage, choices in plan.choices.items()
-            for i in plan.trained
-            if choices[i] is not None and stage.reads_weight(choices[i])
-        ]
-        if readers or (self.has(Rounding) and getattr(state, self.marker).dtype == jnp.int16):
-            which = plan.tree.label(readers[0]) if readers else "the 16-bit weights"
-            raise ValueError(
-                f"update was called without params, which it needs to decay or round {which}. "
-                "Call tx.update(grads, state, params)."
-            )
+    def open(
+        self, grads: PyTree, state: State, params: PyTree
+    ) -> tuple[Operands, list[Any], dict[str, inputs.Column]]:
+        """Checks a step's arguments. Returns its operands, all gradients, and the state's trees."""
+        names = ("count", *self.trees, *(field.name for field in self._scalars), self._marker)
+        inputs.check_fields(state, names + ("others",) * bool(self.others))
+        if params is None and self.ends and getattr(state, self._marker).dtype == np.int16:
+            raise needs_params("the 16-bit weights")
+        tree = Tree(grads if params is None else params)
+        plan = Plan(self.stages, tree)
+        given, moving = inputs.gradients(plan, grads)
+        inputs.check_gradients(tree, moving, per_example=not isinstance(self.order[0], Stage))
+        columns = {name: inputs.Column(tree, name, getattr(state, name)) for name in self.trees}
+        stored = {name: column.leaves for name, column in columns.items()}
+        for i in moving:
+            inputs.check_slots(plan, i, stored)
+        specs = next((stage.specs for stage in self.stages if stage.specs is not None), None)
+        x = Operands(
+            plan,
+            Layers(tree),
+            jnp.asarray(state.count, np.int32),
+            gradients=moving,
+            updates=dict(moving),
+            weights=None if params is None else list(tree.leaves),
+            stored=stored,
+            shard_axes=shard_axes(tree, specs),
+        )
+        return x, given, columns
+
+
+def _phase(member: Member) -> Phase:
+    return member.phase if isinstance(member, Stage) else Phase.UPDATE

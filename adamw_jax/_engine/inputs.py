@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import numpy as np
 
 from adamw_jax._dtypes import dtype_of
 from adamw_jax._engine.plan import Plan
@@ -66,12 +67,11 @@ class Column:
 
 
 def check_slots(plan: Plan, i: int, stored: dict[str, list[Any]]) -> None:
-    tree = plan.tree
-    for field, dtype in plan.slots(i).values():
-        x = stored[field][i]
-        if dtype_of(x) is None or dtype_of(x) != dtype or x.shape != tree.shapes[i]:
+    for field, shape in plan.arrays(i):
+        x, dtype = stored[field.name][i], np.dtype(field.dtype)
+        if dtype_of(x) is None or dtype_of(x) != dtype or x.shape != shape:
             got = "nothing" if dtype_of(x) is None else f"{x.dtype}{list(x.shape)}"
             raise ValueError(
-                f"The state's {field} holds {got} for {tree.label(i)}, but this optimizer needs "
-                f"{dtype}{list(tree.shapes[i])}. {_CONVERT}"
+                f"The state's {field.name} holds {got} for {plan.tree.label(i)}, but this "
+                f"optimizer needs {dtype}{list(shape)}. {_CONVERT}"
             )

@@ -3,12 +3,11 @@
 import contextlib
 import contextvars
 import functools
-from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 from adamw_jax._dtypes import is_16_bit
-from adamw_jax._engine.stage import Slot, Stage
-from adamw_jax._leaves.groups import Group, assign
+from adamw_jax._engine.stage import Field, Scope, Stage
+from adamw_jax._leaves.groups import assign
 from adamw_jax._leaves.tree import Tree
 
 _recorded: contextvars.ContextVar[list["Plan"]] = contextvars.ContextVar("plans")
@@ -16,29 +15,30 @@ _recorded: contextvars.ContextVar[list["Plan"]] = contextvars.ContextVar("plans"
 
 @contextlib.contextmanager
 def recording_plans() -> Iterator[list["Plan"]]:
-    """Collects the plan of each chain that runs. Optax's wrappers hide the chain itself."""
-    outer, plans = _recorded.get([]), list[Plan]()
+    """Collects the plan of each chain that runs, for the tools. Optax's wrappers hide the chain."""
+    plans = list[Plan]()
     token = _recorded.set(plans)
     try:
         yield plans
     finally:
         _recorded.reset(token)
-        outer += plans
 
 
 class Plan:
+    """`groups`, `settings` and `layer_axes` hold, for each stage, a list over the leaves."""
+
     def __init__(self, stages: Sequence[Stage], tree: Tree) -> None:
         _recorded.get([]).append(self)
         self.stages = stages
         self.tree = tree
         assigned = {groups: assign(groups, tree) for groups in {s.groups: None for s in stages}}
-        self.groups: dict[Stage, list[Group | None]] = {s: assigned[s.groups] for s in stages}
+        self.groups = {stage: assigned[stage.groups] for stage in stages}
         frozen = {i for found in assigned.values() for i, g in enumerate(found) if g and g.frozen}
         self.trained = [i for i in tree.floats if i not in frozen]
-        self.choices: dict[Stage, Sequence[Hashable]] = {
-            stage: stage.choose(tree, self.groups[stage]) for stage in stages
-        }
-        self._slots = functools.cache(lambda stage, choice, dtype: stage.slots(choice, dtype))
+        self.settings = {stage: stage.settings(tree, self.groups[stage]) for stage in stages}
+        self.layer_axes = {stage: stage.layer_axes(tree, self.settings[stage]) for stage in stages}
+        self.finest_layer_axes = [max(axes) for axes in zip(*self.layer_axes.values(), strict=True)]
+        self._slots = functools.cache(lambda stage, setting, dtype: stage.slots(setting, dtype))
         for i in self.trained:
             if tree.dtypes[i].itemsize < 2:
                 raise TypeError(
@@ -46,13 +46,17 @@ class Plan:
                     "Cast it to bfloat16 or wider, or put it in a Group with frozen=True."
                 )
 
-    def slots(self, i: int, stages: Sequence[Stage] | None = None) -> dict[str, Slot]:
-        """The state of the trained leaf `i`."""
-        slots: dict[str, Any] = {}
-        for stage in self.stages if stages is None else stages:
-            if (choice := self.choices[stage][i]) is not None:
-                slots |= self._slots(stage, choice, self.tree.dtypes[i])
-        return slots
+    def slots(self, stage: Stage, i: int) -> Mapping[str, Field]:
+        """The fields in which `stage` keeps something for the trained leaf `i`."""
+        setting = self.settings[stage][i]
+        return {} if setting is None else self._slots(stage, setting, self.tree.dtypes[i])
+
+    def arrays(self, i: int) -> Iterator[tuple[Field, tuple[int, ...]]]:
+        """The field and the shape of each array in the state of the trained leaf `i`."""
+        for stage in self.stages:
+            for field in self.slots(stage, i).values():
+                axes = None if field.scope is Scope.ELEMENT else self.layer_axes[stage][i]
+                yield field, self.tree.shapes[i][:axes]
 
     @property
     def has_16_bit_weights(self) -> bool:

@@ -1,62 +1,221 @@
-"""What a transform of this package provides, so that a chain can fuse it with its neighbours."""
+"""What a transform declares, so that the engine can run it in one pass with its neighbours."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+import enum
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from adamw_jax._backends import Arrays, Position
-from adamw_jax._checks import Number, NumberOrSchedule, known
+from adamw_jax._backends import Arrays
+from adamw_jax._checks import Number, NumberOrSchedule
 from adamw_jax._leaves.groups import Group
+from adamw_jax._leaves.stacks import in_stack
 from adamw_jax._leaves.tree import PyTree, Tree
-from adamw_jax._storage import noise
-
-Scalars = dict[str, Any]
-Op = Callable[[Arrays, Scalars, Position], Arrays]
-"""An elementwise rule. It reads `update`, `weight` and its slots, and returns what it changes.
-
-It is hashable and holds no numbers, so that one compiled loop serves all hyperparameters.
-"""
 
 
-Bound = tuple[Op, Scalars]
+class Scope(enum.Enum):
+    """What a field of the state, or a sum, has one value for."""
+
+    ELEMENT = "Each element of each leaf."
+    LAYER = "Each leaf, or each layer of the leaves in the stage's `stack`."
+    TREE = "The whole tree."
 
 
-class Slot(NamedTuple):
-    """One array of a leaf's state: the field of the state that it is in, and its dtype."""
+class Phase(enum.IntEnum):
+    """When a stage's rules run. Within a phase, stages keep the chain's order."""
 
-    field: str
-    dtype: np.dtype
+    UPDATE = 0
+    ROUNDING = 1
+    NEW_WEIGHT = 2
 
 
+class Field(NamedTuple):
+    """One field of the state.
+
+    Attributes:
+        shape: Of a field for the whole tree.
+        start: The first value. For elements it may be a function of `(weight, master)`, where
+            the master is the weight before it was cast, if that is known, and else the weight.
+        written_when_skipped: A skipped step keeps the field's new value, not its old one.
+        combine: Lets several stages of a chain write this field, and merges their values.
+    """
+
+    name: str
+    scope: Scope
+    dtype: Any = np.float32
+    shape: tuple[int, ...] = ()
+    start: float | Callable[[jax.Array, jax.Array], jax.Array] = 0
+    written_when_skipped: bool = False
+    combine: Callable[[jax.Array, jax.Array], jax.Array] | None = None
+
+
+class Reduction(NamedTuple):
+    """Sums of `terms(x)`, over the chain's gradient or the update that reaches the stage."""
+
+    terms: Callable[[jax.Array], Arrays]
+    scope: Scope
+    of: Literal["gradient", "update"] = "update"
+
+
+class Rule(NamedTuple):
+    """An elementwise formula, in plain `jax.numpy`. It returns the new update, or a `Result`.
+
+    The function's parameters are filled by name: from `scalars`, from `options`, and with any of
+
+        update      what the earlier rules made of the gradient, in float32 or wider
+        gradient    the chain's input, in the same dtype
+        weight      in its own dtype
+        new_weight  the weight after this step, in the phase `NEW_WEIGHT`
+        state       the stage's fields for this element, by the names that `Stage.slots` gives them
+        noise       a function from a `noise.Quantity` to uniform uint32s, which `seed` decides
+
+    Numbers go in `scalars`, so that one compiled loop serves all values. An array there has a
+    value for each layer, along the leaf's leading axes. `options` are hashable, and compiled in.
+    """
+
+    function: Callable[..., Any]
+    scalars: Mapping[str, Any] = {}
+    options: Mapping[str, Hashable] = {}
+    seed: Number = 0
+
+
+class Result(NamedTuple):
+    """What a rule changes. `sums` are totalled for each layer, and handed to `Stage.record`."""
+
+    update: jax.Array | None = None
+    state: Mapping[str, jax.Array] = {}
+    sums: Mapping[str, jax.Array] = {}
+    new_weight: jax.Array | None = None
+
+
+class Prepared(NamedTuple):
+    """The outcome of a stage's scalar work. Values for layers are vectors, as in `Step`.
+
+    Attributes:
+        scalars: For the stage's rules, which find them in `step.scalars`.
+        state: New values of the stage's fields for layers and for the tree.
+        veto: True skips the whole step.
+        hold: True leaves that layer's weights and state as they are.
+    """
+
+    scalars: Mapping[str, jax.Array] = {}
+    state: Mapping[str, jax.Array] = {}
+    veto: jax.Array | None = None
+    hold: jax.Array | None = None
+
+
+@dataclasses.dataclass
 class Step:
-    """One step's count, and its scalar work, which is done once however many leaves need it."""
+    """What one stage knows of a step.
 
-    def __init__(self, count: jax.Array) -> None:
-        self.count = count
-        self.clip_factors: dict[Stage, jax.Array] = {}
-        self._done: dict[Hashable, Any] = {}
+    A value of the scope `LAYER` is one vector, over all layers of the leaves that take the step.
 
-    def once(self, key: Hashable, work: Callable[[], Any]) -> Any:
-        if key not in self._done:
-            self._done[key] = work()
-        return self._done[key]
+    Attributes:
+        count: The steps taken so far.
+        extra: The extra arguments of `update`.
+        whole: Whether this is an `aj.chain`, in which a veto holds back the other members.
+        read: Gives the old value of one of the stage's fields for layers or for the tree.
+        sums: The totals of each of the stage's reductions.
+        scalars: What `Stage.prepare` returned.
+    """
+
+    count: jax.Array
+    extra: Mapping[str, Any]
+    whole: bool
+    read: Callable[[Field], jax.Array]
+    sums: Sequence[Arrays]
+    scalars: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def rate(self, value: NumberOrSchedule, dtype: np.dtype) -> Any:
         """A number or a schedule, at this step. The first step is 0, as in Optax."""
         if callable(value):
-            schedule = value
-            value = self.once(id(schedule), lambda: schedule(self.count))
+            value = value(self.count)
             if np.ndim(value):
                 raise ValueError(f"A schedule returned shape {np.shape(value)}, not a scalar.")
         return scalar(value, dtype)
 
-    def key(self, seed: Number, shard_axes: tuple[str, ...]) -> noise.Key:
-        identity = (seed if isinstance(seed, int) else id(seed), shard_axes)
-        return self.once(identity, lambda: noise.step_key(seed, self.count, shard_axes))
+
+class Dtypes(NamedTuple):
+    """Of the leaves that a rule is for. `update` is None if the step applies the update itself."""
+
+    scalar: np.dtype
+    update: np.dtype | None
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Stage:
+    """A transform. Each method has a default that does nothing.
+
+    A leaf's *setting* is whatever of its treatment depends on the leaf, such as its group. Leaves
+    with equal settings run together, and the stage leaves alone those whose setting is None.
+    """
+
+    kinds: ClassVar[list[type["Stage"]]] = []
+    """Every subclass. A state does not say which stages made it, so `metrics` asks them all."""
+    phase: ClassVar[Phase] = Phase.UPDATE
+    group_settings: ClassVar[tuple[str, ...]] = ()
+    """The attributes of a `Group` that the stage reads."""
+
+    groups: tuple[Group, ...] = ()
+    specs: PyTree = None
+    stack: str | None = None
+
+    def __init_subclass__(cls) -> None:
+        Stage.kinds.append(cls)
+
+    # The state.
+
+    def fields(self) -> Sequence[Field]:
+        """They cannot depend on the leaves, as `optax.tree.map_params` has none."""
+        return ()
+
+    def slots(self, setting: Any, dtype: np.dtype) -> Mapping[str, Field]:
+        """The fields that a leaf of this setting and dtype has, by the names that the rules use."""
+        return {field.name: field for field in self.fields() if field.scope is not Scope.TREE}
+
+    def format_name(self) -> str | None:
+        """Goes into the name of the state's marker, if the fields' names do not show the format."""
+        return None
+
+    # The leaves.
+
+    def settings(self, tree: Tree, groups: Sequence[Group | None]) -> Sequence[Hashable]:
+        """Each leaf's setting, given each leaf's group."""
+        return [True] * len(groups)
+
+    def layer_axes(self, tree: Tree, settings: Sequence[Any]) -> Sequence[int]:
+        """For each leaf, how many of its leading axes number its layers."""
+        return [int(flag) for flag in in_stack(tree, self.stack)]
+
+    # One step, in this order.
+
+    def reductions(self) -> Sequence[Reduction]:
+        return ()
+
+    def prepare(self, step: Step) -> Prepared:
+        """The scalar work, once for all leaves."""
+        return Prepared()
+
+    def rules(self, setting: Any, step: Step, dtypes: Dtypes) -> Sequence[Rule]:
+        return ()
+
+    def record(self, step: Step, sums: Arrays) -> Arrays:
+        """New values of fields, from the sums that the stage's rules returned."""
+        return {}
+
+    # For the tools.
+
+    def describe(self, setting: Any) -> Mapping[str, Any]:
+        """A leaf's hyperparameters by name. `summary` prints a `note`."""
+        return {}
+
+    @staticmethod
+    def metrics(values: Callable[[Field], list[Any]]) -> Mapping[str, Any]:
+        """What to log. `values` gives a field's value in each state that has it."""
+        return {}
 
 
 def scalar(value: Any, dtype: np.dtype) -> Any:
@@ -64,43 +223,10 @@ def scalar(value: Any, dtype: np.dtype) -> Any:
     return dtype.type(value) if isinstance(value, int | float) else jnp.asarray(value, dtype)
 
 
-def is_zero(value: Any) -> bool:
-    return not isinstance(value, jax.Array) and known(value) == 0
-
-
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class Stage:
-    """A leaf's *choice* is whatever of its treatment depends on the leaf. None leaves it alone."""
-
-    groups: tuple[Group, ...] = ()
-    specs: PyTree = None
-
-    def fields(self) -> tuple[str, ...]:
-        """The state's per-parameter fields. `optax.tree.map_params` needs them fixed."""
-        return ()
-
-    def choose(self, tree: Tree, groups: Sequence[Group | None]) -> Sequence[Hashable]:
-        """Each leaf's choice, given each leaf's group."""
-        raise NotImplementedError
-
-    def slots(self, choice: Any, dtype: np.dtype) -> dict[str, Slot]:
-        """The state of a leaf of that dtype, by the names that the op uses."""
-        return {}
-
-    def bind(
-        self, choice: Any, step: Step, dtype: np.dtype, shard_axes: tuple[str, ...]
-    ) -> list[Bound]:
-        """The ops, each with this step's scalars, of the real dtype `dtype`."""
-        raise NotImplementedError
-
-    def reads_weight(self, choice: Any) -> bool:
-        return False
-
-
 def times(factor: jax.Array, x: jax.Array) -> jax.Array:
     """A real factor times a real or complex array, also under strict dtype promotion."""
     return factor.astype(x.dtype) * x
 
 
-def scale(x: Arrays, s: Scalars, at: Position) -> Arrays:
-    return {"update": times(s["factor"], x["update"])}
+def scale(update: jax.Array, factor: jax.Array) -> jax.Array:
+    return times(factor, update)

@@ -15,14 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from adamw_jax._engine.stage import Field, Scope
 from adamw_jax._leaves.tree import PyTree
 
 MARKER = "format_v1"
 """The start of the marker field's name. The moments' format, if there are any, completes it."""
-NOT_MEASURED = -1.0
-"""`grad_norm` where nothing clips: the field is there so that adding clipping keeps the layout."""
-NOT_FINITE = -2.0
-"""`grad_norm` after a non-finite gradient, so that a skipped step leaves no NaN in the state."""
 
 
 class State(tuple[Any, ...]):
@@ -79,8 +76,11 @@ def find_states(tree: PyTree) -> list[State]:
     return [s for node in found for s in (node, *find_states(getattr(node, "others", ())))]
 
 
-def zeros_like(leaf: Any, dtype: np.dtype) -> jax.Array:
-    """Zeros that are sharded as `leaf` is. Under `jit` that takes a dependence on the leaf."""
-    if isinstance(leaf, jax.core.Tracer):
-        return jnp.where(False, leaf.real, 0).astype(dtype)  # type: ignore[attr-defined]
-    return jnp.zeros_like(leaf, dtype)
+def first_value(field: Field, shape: tuple[int, ...], weight: Any = None) -> jax.Array:
+    if callable(field.start):
+        return jnp.array(field.start(weight, weight), field.dtype)
+    if field.scope is not Scope.ELEMENT:
+        return jnp.asarray(np.full(shape, field.start, field.dtype))
+    if isinstance(weight, jax.core.Tracer):  # Only a dependence makes it sharded as the weight is.
+        return jnp.where(False, weight.real, field.start).astype(field.dtype)  # type: ignore[attr-defined]
+    return jnp.full_like(weight, field.start, field.dtype)

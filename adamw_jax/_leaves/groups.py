@@ -65,7 +65,7 @@ def assign(groups: Sequence[Group], tree: Tree) -> list[Group | None]:
     return chosen
 
 
-def setting(owner: object, group: Group | None, name: str) -> Any:
+def hyperparam(owner: object, group: Group | None, name: str) -> Any:
     """The group's value of a hyperparameter if it has one, else its transform's."""
     value = getattr(group, name, None)
     return getattr(owner, name) if value is None else value

@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from adamw_jax._dtypes import working_dtype
+
 SIGN = np.uint32(0x80000000)
 
 
@@ -84,3 +86,9 @@ def _round(dtype: np.dtype, x: jax.Array, noise: jax.Array | None) -> jax.Array:
 def _round_jvp(dtype: np.dtype, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     """The slope of a cast. That of the integer operations would silently be zero."""
     return _round(dtype, *primals), tangents[0].astype(dtype)
+
+
+def add_update(weight: jax.Array, update: jax.Array) -> jax.Array:
+    """What `optax.apply_updates` does to one leaf."""
+    dtype = working_dtype(weight.dtype)
+    return (weight.astype(dtype) + update.astype(dtype)).astype(weight.dtype)

@@ -1,7 +1,7 @@
 """How Adam's moments are stored: an elementwise encode and decode for each format."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, Literal
 
 import jax
@@ -10,7 +10,6 @@ import numpy as np
 
 from adamw_jax._backends import Arrays
 from adamw_jax._dtypes import real_dtype, working_dtype
-from adamw_jax._engine.state import MARKER, State
 from adamw_jax._storage import floats, packed16
 from adamw_jax._storage.noise import Quantity
 
@@ -74,11 +73,12 @@ class Format:
         return stored
 
 
-def formats_in(state: State) -> dict[Format, dict[str, str]]:
-    """The formats that a state holds, each with the field of each of its slots."""
-    amsgrad = any(field.startswith("nu_max") for field in state._fields)
+def formats_in(fields: Collection[str]) -> dict[Format, dict[str, str]]:
+    """The formats that a state with these fields holds, with the field of each of their slots."""
+    amsgrad = any(field.startswith("nu_max") for field in fields)
     known = [Format(moments, None, amsgrad) for moments in MOMENTS]
     known += [Format("float32", mu_dtype, amsgrad) for mu_dtype in ("bfloat16", "float16")]
-    mains = [main for main in known if f"{MARKER}_{main.name}" in state._fields]
-    fields = {f: {slot: f.field(slot, main) for slot in f.slots} for main in mains for f in known}
-    return {f: slots for f, slots in fields.items() if set(slots.values()) <= set(state._fields)}
+    markers = {field.split("_", 2)[-1] for field in fields if field.startswith("format_")}
+    mains = [main for main in known if main.name in markers]
+    slots = {f: {slot: f.field(slot, main) for slot in f.slots} for main in mains for f in known}
+    return {f: names for f, names in slots.items() if set(names.values()) <= set(fields)}

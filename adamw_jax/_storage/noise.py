@@ -5,7 +5,7 @@ No key is stored, so every replica, back end, mesh and resumed run draws the sam
 
 import enum
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ import numpy as np
 
 from adamw_jax._backends import Position
 from adamw_jax._checks import Number
+from adamw_jax._storage.floats import to_bits
 
 Key = tuple[jax.Array, jax.Array]
 _GOLDEN, _MIX_1, _MIX_2 = np.uint32(0x9E3779B1), np.uint32(0x85EBCA6B), np.uint32(0xC2B2AE35)
@@ -25,6 +26,10 @@ class Quantity(enum.IntEnum):
     MU = 0x846CA68B
     NU = 0x2C1B3C6D
     NU_MAX = 0x297A2D39
+
+
+Noise = Callable[[Quantity], jax.Array]
+"""Gives an element's random bits for each quantity."""
 
 
 def leaf_tag(name: str) -> int:
@@ -48,6 +53,15 @@ def draw(key: Key, at: Position, quantity: Quantity) -> jax.Array:
     x = at.low * _GOLDEN + (key[0] + stream * _MIX_1)
     x = (x ^ x >> 16) * _MIX_1 ^ (key[1] + stream)
     return (x ^ x >> 15) * np.uint32(quantity)
+
+
+def stirred(bits: jax.Array, x: jax.Array) -> jax.Array:
+    """Uniform bits, shifted by an amount that depends on the float32 `x`, so still uniform.
+
+    The low bits of `x`, in which back ends differ, are left out. The multiplier spreads
+    neighbouring bfloat16 values by the golden ratio, which is as evenly as can be.
+    """
+    return bits + (to_bits(jax.lax.stop_gradient(x)) >> 12) * np.uint32(0x99E3779B)
 
 
 def _mix(x: jax.Array) -> jax.Array:

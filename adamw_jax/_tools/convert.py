@@ -126,11 +126,15 @@ def _payload(node: Any, twin: Any) -> dict[str, PyTree]:
 
 
 def _bookkeeping(node: Any, ours: Any) -> dict[str, PyTree]:
+    """Every field of ours but the count and the moments goes on under its own name."""
+    if not isinstance(node, State):
+        return {}
+    taken = {field for slots in moments.formats(node).values() for field in slots.values()}
+    fields = [f for f in node._fields if f not in ("count", "others", *taken) and MARKER not in f]
     new: dict[str, PyTree] = {}
-    for old in ours if isinstance(node, State) else ():
-        for field in ("residual", "last_lr", "skipped", "skipped_in_a_row"):
-            if field in node._fields and field in old._fields:
-                new[field] = _overlay(new.get(field, getattr(node, field)), getattr(old, field))
+    for old in ours:
+        for field in set(fields) & set(old._fields):
+            new[field] = _overlay(new.get(field, getattr(node, field)), getattr(old, field))
     return new
 
 

@@ -1,46 +1,47 @@
 """What any optimizer does with each leaf, found through its `init`, whatever wraps it."""
 
 import collections
+import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from adamw_jax._engine.plan import Plan
-from adamw_jax._leaves.groups import Group, setting
+from adamw_jax._leaves.groups import Group
 from adamw_jax._leaves.tree import Tree
-from adamw_jax._transforms.adam import Adam
-from adamw_jax._transforms.decay import Decay
 
 
-class Treatment(NamedTuple):
-    """`weight_decay` is None where no transform of this package decides it."""
+@dataclasses.dataclass
+class Treatment:
+    """`hyperparams` and `notes` are what the stages' `describe` gave, in the stages' order."""
 
     trained: bool = True
     group: Group | None = None
-    adam: Adam | None = None
-    adam_group: Group | None = None
-    weight_decay: Any = None
-    decoupled: bool = True
+    hyperparams: dict[str, Any] = dataclasses.field(default_factory=dict)
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def decoupled(self) -> bool:
+        """A decay that comes before the moments is an L2 penalty."""
+        order = [name for name in self.hyperparams if name in ("weight_decay", "moments")]
+        return order != ["weight_decay", "moments"]
 
 
 def treatments(plans: Sequence[Plan]) -> dict[str, Treatment]:
     """By path, from the plans that `recording_plans` collected."""
-    found: dict[str, Treatment] = {}
+    found: dict[str, Treatment] = collections.defaultdict(Treatment)
     for plan in plans:
         trained = set(plan.trained)
         for i in plan.tree.floats:
-            t = found.get(plan.tree.names[i], Treatment())
-            t = t._replace(trained=t.trained and i in trained)
+            t = found[plan.tree.names[i]]
+            t.trained &= i in trained
             for stage in plan.stages:
-                group = plan.groups[stage][i]
-                t = t._replace(group=t.group or group)
-                if isinstance(stage, Adam):
-                    t = t._replace(adam=stage, adam_group=group, decoupled=t.weight_decay is None)
-                elif isinstance(stage, Decay) and plan.choices[stage][i] is not None:
-                    t = t._replace(weight_decay=setting(stage, group, "weight_decay"))
-                elif isinstance(stage, Decay) and t.weight_decay is None:
-                    t = t._replace(weight_decay=0.0)
-            found[plan.tree.names[i]] = t
-    return found
+                t.group = t.group or plan.groups[stage][i]
+                setting = plan.settings[stage][i]
+                described = dict(stage.describe(setting))
+                t.notes += filter(None, [described.pop("note", None)])
+                # A stage that leaves the leaf alone does not overrule one that treats it.
+                t.hyperparams |= described | (t.hyperparams if setting is None else {})
+    return dict(found)
 
 
 def owners(state: Tree, params: Tree) -> list[int | None]:

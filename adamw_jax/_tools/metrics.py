@@ -1,39 +1,67 @@
-"""The scalars of a state that are worth logging."""
+"""The values of a state that are worth logging."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from adamw_jax._engine.state import NOT_MEASURED, find_states
-from adamw_jax._leaves.tree import PyTree, unboxed
-from adamw_jax._storage.formats import formats_in
+from adamw_jax._engine import norms
+from adamw_jax._engine.stage import Field, Scope, Stage
+from adamw_jax._engine.state import MARKER, State, find_states
+from adamw_jax._leaves.tree import PyTree, Tree, unboxed
 
 
-def metrics(state: PyTree) -> dict[str, jax.Array]:
+def metrics(state: PyTree) -> dict[str, Any]:
     """Returns `step`, `learning_rate`, `grad_norm` and `skipped_steps`, as far as `state` has them.
 
     `step` counts the steps taken, and `learning_rate` is that of the last one. `grad_norm` is from
-    before clipping, and NaN after a non-finite gradient. Where nothing measures the norm, it and
-    `skipped_steps` are left out; under `jit`, where keys cannot depend on values, it is NaN.
+    before clipping, and NaN after a non-finite gradient. Where nothing measures the norm, it is
+    left out; under `jit`, where keys cannot depend on values, it is NaN. Other transforms add the
+    entries that their docstrings name.
     """
     states = find_states(state)
     if not states:
         raise TypeError(f"This {type(state).__name__} holds no state of an adamw_jax transform.")
     # A chain around a wrapped Adam has a count and a norm of its own, which say less.
-    states.sort(key=lambda node: not formats_in(node))
+    states.sort(key=lambda node: MARKER in node._fields)
 
-    def values(field: str) -> list[jax.Array]:
-        return [unboxed(getattr(node, field)) for node in states if field in node._fields]
+    def scalars(name: str) -> list[Any]:
+        return [unboxed(getattr(node, name)) for node in states if name in node._fields]
 
-    found = {"step": values("count")[0]}
-    if rates := values("last_lr"):
-        found["learning_rate"] = rates[0]
-    if norms := values("grad_norm"):
-        norm = functools.reduce(lambda a, b: jnp.where(a == NOT_MEASURED, b, a), norms)
-        if isinstance(norm, jax.core.Tracer) or jnp.any(norm != NOT_MEASURED):
-            found["grad_norm"] = jnp.where(norm < 0, np.nan, norm)
-            if skips := values("skipped"):
-                found["skipped_steps"] = functools.reduce(jnp.maximum, skips)
+    def values(field: Field) -> list[Any]:
+        """A field for leaves comes as a dict by path."""
+        if field.scope is Scope.TREE:
+            return scalars(field.name)
+        trees = [Tree(getattr(node, field.name)) for node in states if field.name in node._fields]
+        return [{tree.names[i]: tree.leaves[i] for i in tree.floats} for tree in trees]
+
+    found = {"step": scalars("count")[0]}
+    norm = _grad_norm(state)
+    if norm is not None and _may_be(norm != norms.NOT_MEASURED):
+        found["grad_norm"] = norms.from_stored(norm)
+    if skips := scalars("skipped"):
+        skipped = functools.reduce(jnp.maximum, skips)
+        if "grad_norm" in found or _may_be(skipped > 0):
+            found["skipped_steps"] = skipped
+    for kind in Stage.kinds:
+        found |= kind.metrics(values)
     return found
+
+
+def _may_be(condition: jax.Array) -> bool:
+    return isinstance(condition, jax.core.Tracer) or bool(jnp.any(condition))
+
+
+def _grad_norm(state: PyTree) -> jax.Array | None:
+    """As it is stored. Of optimizers in a row, the first that measures the norm has it."""
+    if isinstance(state, State):
+        own = unboxed(state.grad_norm) if "grad_norm" in state._fields else None
+        parts = [own, _grad_norm(getattr(state, "others", ()))]
+    else:
+        children = jax.tree.leaves(state, is_leaf=lambda node: node is not state)
+        parts = [_grad_norm(child) for child in children if child is not state]
+    found = [part for part in parts if part is not None]
+    if not found:
+        return None
+    return functools.reduce(lambda a, b: jnp.where(a == norms.NOT_MEASURED, b, a), found)

@@ -43,7 +43,7 @@ def formats(node: Any) -> dict[Format, dict[str, str]]:
         )
     if isinstance(node, optax.ScaleByAdamState):
         return {_FLOAT32: {"mu": "mu", "nu": "nu"}}
-    return formats_in(node) if isinstance(node, State) else {}
+    return formats_in(node._fields) if isinstance(node, State) else {}
 
 
 def adam_nodes(state: PyTree) -> list[Any]:

@@ -17,7 +17,7 @@ from adamw_jax._engine.plan import recording_plans
 from adamw_jax._leaves.tree import PyTree, Tree
 from adamw_jax._tools.inspection import Treatment, owners, treatments
 
-_HEADERS = ("path", "leaves", "shape", "dtype", "decay", "group", "moments", "state bytes")
+_HEADERS = ("path", "leaves", "shape", "dtype", "decay", "group", "moments", "also", "state bytes")
 
 
 class Summary(str):
@@ -54,13 +54,14 @@ def summary(tx: optax.GradientTransformation, params: PyTree) -> Summary:
             decay = _decay(t)
             totals["all"] += math.prod(shape)
             totals[decay if decay in ("no", "frozen", "?") else "yes"] += math.prod(shape)
-            moments = t.adam.format(t.adam_group).name if t.adam and t.trained else ""
+            moments = t.hyperparams.get("moments", "") if t.trained else ""
             cells = (
                 str(shape),
                 str(dtype),
                 decay,
                 str(t.group.selector) if t.group else "",
                 moments,
+                ", ".join(dict.fromkeys(t.notes)) if t.trained else "",
             )
             alike[tuple(re.split(r"\d+", name)), cells, state_bytes[i]].append(name)
     rows = [
@@ -85,12 +86,13 @@ def summary(tx: optax.GradientTransformation, params: PyTree) -> Summary:
 def _decay(t: Treatment) -> str:
     if not t.trained:
         return "frozen"
-    if t.weight_decay is None:
+    weight_decay = t.hyperparams.get("weight_decay")
+    if weight_decay is None:
         return "?"
-    value = known(t.weight_decay)
+    value = known(weight_decay)
     if value == 0:
         return "no"
-    amount = "schedule" if callable(t.weight_decay) else "traced" if value is None else f"{value:g}"
+    amount = "schedule" if callable(weight_decay) else "traced" if value is None else f"{value:g}"
     return amount if t.decoupled else f"{amount} (L2)"
 
 

@@ -8,7 +8,6 @@ import numpy as np
 import optax
 
 from adamw_jax._engine.plan import recording_plans
-from adamw_jax._leaves.groups import setting
 from adamw_jax._leaves.selectors import Selector
 from adamw_jax._leaves.tree import PyTree, Tree, nearest
 from adamw_jax._tools import moments
@@ -204,20 +203,22 @@ def _check_hyperparams(
 ) -> None:
     for _, path, group in entries:
         t = treated.get(path, Treatment())
-        if t.adam is None:
+        if "moments" not in t.hyperparams:
             raise ValueError(
                 f"{path!r} is not trained by an Adam of this package, so its "
                 "hyperparameters cannot be compared. Pass check_hyperparams=False."
             )
-        decay = t.weight_decay(count) if callable(t.weight_decay) else t.weight_decay or 0.0
+        own = t.hyperparams
+        decay = own.get("weight_decay", 0.0)
+        decay = decay(count) if callable(decay) else decay
         pairs = {
-            "b1": (group["betas"][0], setting(t.adam, t.adam_group, "b1")),
-            "b2": (group["betas"][1], setting(t.adam, t.adam_group, "b2")),
-            "eps": (group["eps"], setting(t.adam, t.adam_group, "eps")),
+            "b1": (group["betas"][0], own["b1"]),
+            "b2": (group["betas"][1], own["b2"]),
+            "eps": (group["eps"], own["eps"]),
             "weight_decay": (group["weight_decay"], decay),
             "maximize": (group.get("maximize", False), False),
-            "nesterov": (False, t.adam.nesterov),
-            "eps_root": (0.0, t.adam.eps_root),
+            "nesterov": (False, own["nesterov"]),
+            "eps_root": (0.0, own["eps_root"]),
         }
         if decay:
             pairs["decoupled_weight_decay"] = (

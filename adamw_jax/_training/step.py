@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding
 from adamw_jax._backends import typed_like
 from adamw_jax._engine.chain import Chain
 from adamw_jax._leaves.tree import PyTree, Tree, is_hole
-from adamw_jax._transforms.rounding import add_update
+from adamw_jax._storage.floats import add_update
 
 # While tracing, so that the loop sees the caller's own arguments. On newer JAX, True means later.
 _INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True

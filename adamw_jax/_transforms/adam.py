@@ -1,55 +1,137 @@
-"""Adam's moments and its step direction."""
+"""`scale_by_adam`: Adam's moments and its step direction."""
 
 import dataclasses
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from adamw_jax import _checks as checks
-from adamw_jax._backends import Arrays, Position
-from adamw_jax._checks import Number, known
-from adamw_jax._engine.stage import Bound, Scalars, Slot, Stage, Step, is_zero, scalar, times
-from adamw_jax._leaves.groups import Group, setting
-from adamw_jax._leaves.tree import Tree
-from adamw_jax._storage import noise
+from adamw_jax._backends import Arrays
+from adamw_jax._checks import Number, is_zero, known
+from adamw_jax._engine.stage import (
+    Dtypes,
+    Field,
+    Result,
+    Rule,
+    Scope,
+    Stage,
+    Step,
+    scalar,
+    times,
+)
+from adamw_jax._leaves.groups import Group, as_groups, hyperparam
+from adamw_jax._leaves.tree import PyTree, Tree
 from adamw_jax._storage.floats import at_least, at_most
-from adamw_jax._storage.formats import MOMENTS, Format
+from adamw_jax._storage.formats import MOMENTS, Format, MomentsName
+from adamw_jax._storage.noise import Noise
+from adamw_jax._transforms.chain import Transformation, alone
 
 
-@dataclasses.dataclass(frozen=True)
-class Accumulate:
-    format: Format
+def scale_by_adam(
+    b1: Number = 0.9,
+    b2: Number = 0.95,
+    eps: Number = 1e-8,
+    *,
+    eps_root: Number = 0.0,
+    mu_dtype: jax.typing.DTypeLike | None = None,
+    nesterov: bool = False,
+    amsgrad: bool = False,
+    moments: MomentsName = "float32",
+    seed: Number = 0,
+    groups: Iterable[Group] = (),
+    specs: PyTree = None,
+) -> Transformation:
+    """Turns a gradient g into Adam's direction, in float32 or wider. For t = 1, 2, ...:
 
-    def __call__(self, x: Arrays, s: Scalars, at: Position) -> Arrays:
-        g = _squarable(x["update"])
-        old = self.format.decode(x)
-        m, v = old["mu"].astype(g.dtype), old["nu"].astype(g.real.dtype)
+        m = b1*m + (1-b1)*g        m_hat = m / (1 - b1^t)
+        v = b2*v + (1-b2)*g^2      v_hat = v / (1 - b2^t)
+        update = m_hat / (sqrt(v_hat + eps_root) + eps)
 
-        # b*m is written m - (1-b)*m, as float32 holds 1 - 0.99999 well and 0.99999 badly.
-        m = m - times(s["1-b1"], m) + times(s["1-b1"], g)
-        v = v - s["1-b2"] * v + s["1-b2"] * (g * g.conj()).real
-        new = {"mu": m, "nu": v}
-        if self.format.amsgrad:
-            v = new["nu_max"] = jnp.maximum(old["nu_max"].astype(v.dtype), v)
+    The arguments are those of `adamw`.
+    """
+    return alone(
+        Adam(
+            b1=b1,
+            b2=b2,
+            eps=eps,
+            eps_root=eps_root,
+            mu_dtype=mu_dtype,
+            nesterov=nesterov,
+            amsgrad=amsgrad,
+            moments=moments,
+            seed=seed,
+            groups=as_groups(groups),
+            specs=specs,
+        )
+    )
 
-        stored = self.format.encode(new, lambda quantity: noise.draw(s["key"], at, quantity))
-        return stored | {"m": m, "v": v} if self.format.is_rounded else stored
+
+def moments(
+    g: jax.Array, m: jax.Array, v: jax.Array, one_minus_b1: jax.Array, one_minus_b2: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """`b*m` is written `m - (1-b)*m`, as float32 holds 1 - 0.99999 well and 0.99999 badly."""
+    m = m - times(one_minus_b1, m) + times(one_minus_b1, g)
+    v = v - one_minus_b2 * v + one_minus_b2 * (g * g.conj()).real
+    return m, v
 
 
-def _direction(x: Arrays, s: Scalars, at: Position) -> Arrays:
-    """From the fresh moments, which are the stored ones unless those are rounded."""
-    m, v = (x["m"], x["v"]) if "m" in x else (x["mu"], x.get("nu_max", x["nu"]))
-    m_hat = times(s["m_scale"], m)
-    if "g_scale" in s:  # Nesterov
-        m_hat += times(s["g_scale"], _squarable(x["update"]))
-    if "eps_root" in s:
-        v += s["eps_root"]
-    root_v_hat = jnp.sqrt(v) * s["root_scale"]
-    return {"update": m_hat / (root_v_hat + s["eps"]).astype(m.dtype)}
+def direction(
+    g: jax.Array, m: jax.Array, v: jax.Array, corrections: "Corrections", eps: jax.Array
+) -> jax.Array:
+    m_hat = times(corrections.m, m)
+    if corrections.g is not None:
+        m_hat += times(corrections.g, g)
+    if corrections.eps_root is not None:
+        v += corrections.eps_root
+    return m_hat / (jnp.sqrt(v) * corrections.root + eps).astype(m.dtype)
+
+
+class Corrections(NamedTuple):
+    """The bias corrections, as factors for `m`, for `sqrt(v)` and, under Nesterov, for `g`."""
+
+    m: jax.Array
+    root: jax.Array
+    g: jax.Array | None
+    eps_root: jax.Array | None  # It is added to v_hat, so here to v at v's scale.
+
+
+def _advance(update: jax.Array, old: Arrays, rates: Any) -> Arrays:
+    """The fresh moments, from the decoded ones."""
+    m, v = old["mu"].astype(update.dtype), old["nu"].astype(update.real.dtype)
+    m, v = moments(_squarable(update), m, v, *rates)
+    peak = {"nu_max": jnp.maximum(old["nu_max"].astype(v.dtype), v)} if "nu_max" in old else {}
+    return {"mu": m, "nu": v} | peak
+
+
+def _store_exactly(update: jax.Array, state: Arrays, rates: Any) -> Result:
+    return Result(state=_advance(update, state, rates))
+
+
+def _direction_of_state(
+    update: jax.Array, state: Arrays, corrections: Corrections, eps: jax.Array
+) -> jax.Array:
+    v = state.get("nu_max", state["nu"])
+    return direction(_squarable(update), state["mu"], v, corrections, eps)
+
+
+def _step_and_round(
+    update: jax.Array,
+    state: Arrays,
+    noise: Noise,
+    rates: Any,
+    corrections: Corrections,
+    eps: jax.Array,
+    format_: Format,
+) -> Result:
+    """The step uses the fresh moments, before they are rounded."""
+    fresh = _advance(update, format_.decode(state), rates)
+    return Result(
+        _direction_of_state(update, fresh, corrections, eps), format_.encode(fresh, noise)
+    )
 
 
 def _squarable(g: jax.Array) -> jax.Array:
@@ -69,6 +151,8 @@ def _unfilled(beta: Number, t: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Adam(Stage):
+    group_settings = ("b1", "b2", "eps", "moments")
+
     b1: Number
     b2: Number
     eps: Number
@@ -108,7 +192,7 @@ class Adam(Stage):
                 "moments='packed16' has no room for the third moment of amsgrad=True. "
                 "Use moments='bfloat16'."
             )
-        b1, b2 = known(setting(self, group, "b1")), known(setting(self, group, "b2"))
+        b1, b2 = known(hyperparam(self, group, "b1")), known(hyperparam(self, group, "b2"))
         if b1 is not None and b2 is not None and b1**2 >= b2:
             raise ValueError(
                 f"moments='packed16' stores m / sqrt(v), which has no bound with b1={b1} and "
@@ -116,16 +200,24 @@ class Adam(Stage):
             )
 
     def format(self, group: Group | None) -> Format:
-        moments = setting(self, group, "moments")
+        moments = hyperparam(self, group, "moments")
         narrow = self.mu_dtype is not None and jnp.dtype(self.mu_dtype).itemsize == 2
         mu_dtype = jnp.dtype(self.mu_dtype).name if narrow and moments == "float32" else None
         return Format(moments, mu_dtype, bool(self.amsgrad))
 
-    def fields(self) -> tuple[str, ...]:
-        formats = {self.format(group) for group in self._live_groups()}
-        return tuple(sorted(f.field(slot, self.format(None)) for f in formats for slot in f.slots))
+    def format_name(self) -> str:
+        return self.format(None).name
 
-    def choose(self, tree: Tree, groups: Sequence[Group | None]) -> list[tuple[Group | None]]:
+    def fields(self) -> list[Field]:
+        formats = {self.format(group) for group in self._live_groups()}
+        names = sorted(f.field(slot, self.format(None)) for f in formats for slot in f.slots)
+        return [Field(name, Scope.ELEMENT) for name in names]
+
+    def slots(self, setting: tuple[Group | None], dtype: np.dtype) -> dict[str, Field]:
+        f, main = self.format(setting[0]), self.format(None)
+        return {s: Field(f.field(s, main), Scope.ELEMENT, f.dtype(s, dtype)) for s in f.slots}
+
+    def settings(self, tree: Tree, groups: Sequence[Group | None]) -> list[tuple[Group | None]]:
         for i in tree.floats:
             group = groups[i]
             trained = group is None or not group.frozen
@@ -136,31 +228,27 @@ class Adam(Stage):
                 )
         return [(group,) for group in groups]
 
-    def slots(self, choice: tuple[Group | None], dtype: np.dtype) -> dict[str, Slot]:
-        f = self.format(choice[0])
-        return {
-            slot: Slot(f.field(slot, self.format(None)), f.dtype(slot, dtype)) for slot in f.slots
-        }
-
-    def bind(
-        self, choice: tuple[Group | None], step: Step, dtype: np.dtype, shard_axes: tuple[str, ...]
-    ) -> list[Bound]:
-        b1, b2, eps = (setting(self, choice[0], name) for name in ("b1", "b2", "eps"))
-        format_ = self.format(choice[0])
-        rates: Scalars = {"1-b1": scalar(1 - b1, dtype), "1-b2": scalar(1 - b2, dtype)}
+    def rules(self, setting: tuple[Group | None], step: Step, dtypes: Dtypes) -> list[Rule]:
+        own, dtype = self.describe(setting), dtypes.scalar
+        b1, b2, format_ = own["b1"], own["b2"], self.format(setting[0])
+        rates = {"rates": (scalar(1 - b1, dtype), scalar(1 - b2, dtype))}
+        corrections = self._corrections(b1, b2, step.count.astype(dtype) + 1)
+        scaling = {"corrections": corrections, "eps": scalar(own["eps"], dtype)}
         if format_.is_rounded:
-            rates["key"] = step.key(self.seed, shard_axes)
-        s = step.once((self, id(b1), id(b2), dtype), lambda: self._corrections(b1, b2, step, dtype))
-        return [(Accumulate(format_), rates), (_direction, s | {"eps": scalar(eps, dtype)})]
+            return [Rule(_step_and_round, rates | scaling, {"format_": format_}, self.seed)]
+        # Two rules, so that `update` can store the moments and leave the direction to XLA.
+        return [Rule(_store_exactly, rates), Rule(_direction_of_state, scaling)]
 
-    def _corrections(self, b1: Number, b2: Number, step: Step, dtype: np.dtype) -> Scalars:
-        t = step.count.astype(dtype) + 1
-        s = {"root_scale": 1 / jnp.sqrt(_unfilled(b2, t))}
+    def _corrections(self, b1: Number, b2: Number, t: jax.Array) -> Corrections:
+        m, g = 1 / _unfilled(b1, t), None
         if self.nesterov:
-            s["m_scale"] = scalar(b1, dtype) / _unfilled(b1, t + 1)
-            s["g_scale"] = scalar(1 - b1, dtype) / _unfilled(b1, t)
-        else:
-            s["m_scale"] = 1 / _unfilled(b1, t)
-        if not is_zero(self.eps_root):  # It is added to v_hat, so here to v at v's scale.
-            s["eps_root"] = scalar(self.eps_root, dtype) * _unfilled(b2, t)
-        return s
+            m, g = scalar(b1, t.dtype) / _unfilled(b1, t + 1), scalar(1 - b1, t.dtype) * m
+        eps_root = None
+        if not is_zero(self.eps_root):
+            eps_root = scalar(self.eps_root, t.dtype) * _unfilled(b2, t)
+        return Corrections(m, 1 / jnp.sqrt(_unfilled(b2, t)), g, eps_root)
+
+    def describe(self, setting: tuple[Group | None]) -> dict[str, Any]:
+        found = {name: hyperparam(self, setting[0], name) for name in ("b1", "b2", "eps")}
+        found |= {"nesterov": self.nesterov, "eps_root": self.eps_root}
+        return found | {"moments": self.format(setting[0]).name}

@@ -1,59 +1,52 @@
-"""The global gradient norm, clipping by it, and the verdict on a non-finite step."""
+"""`clip_by_global_norm`: clipping, and the verdict on a non-finite step."""
 
-import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 
 from adamw_jax import _checks as checks
-from adamw_jax._backends import Arrays, Position, sum_leaves
 from adamw_jax._checks import Number
-from adamw_jax._dtypes import dtype_of, real_dtype, working_dtype
-from adamw_jax._engine.stage import Bound, Stage, Step, scalar, scale
-from adamw_jax._leaves.groups import Group
-from adamw_jax._leaves.tree import Tree
+from adamw_jax._engine import norms
+from adamw_jax._engine.stage import (
+    Dtypes,
+    Prepared,
+    Reduction,
+    Rule,
+    Scope,
+    Stage,
+    Step,
+    scalar,
+    scale,
+)
+from adamw_jax._leaves.groups import Group, as_groups
+from adamw_jax._leaves.tree import PyTree, Tree
+from adamw_jax._transforms.chain import Transformation, alone
 
-MAX_SKIPS_IN_A_ROW = 100
-"""After these the NaN is let through, so that a dead run shows in its loss instead of idling."""
-_SHRINK = 2.0**-80
 
+def clip_by_global_norm(
+    max_norm: Number | None,
+    *,
+    skip_nonfinite: bool | None = None,
+    groups: Iterable[Group] = (),
+    specs: PyTree = None,
+) -> Transformation:
+    """Scales the update by `min(1, max_norm / norm)`, where the norm is over all trained leaves.
 
-def _squares(scalars: object, x: Arrays, at: Position) -> Arrays:
-    """A second sum, of shrunken values, serves where a finite gradient's square overflows."""
-    g = x["g"].astype(working_dtype(x["g"].dtype))
-    parts = (g.real, g.imag) if jnp.iscomplexobj(g) else (g,)
-    plain, shrunk = (
-        sum((y * y for y in ys[1:]), ys[0] * ys[0]) for ys in (parts, [y * _SHRINK for y in parts])
+    In `chain`, a step whose norm is not finite is also skipped, unless `skip_nonfinite=False`.
+    With `max_norm=None` it measures the norm and does not clip.
+    """
+    return alone(
+        Clip(
+            max_norm=max_norm, skip_nonfinite=skip_nonfinite, groups=as_groups(groups), specs=specs
+        )
     )
-    return {"plain": plain, "shrunk": shrunk}
-
-
-def global_norm(leaves: Sequence[jax.Array], shard_axes: Sequence[tuple[str, ...]]) -> jax.Array:
-    """The norm of all leaves. Local pieces are summed over their axes, and replicas count once."""
-    batches = collections.defaultdict(list)
-    for g, axes in zip(leaves, shard_axes, strict=True):
-        batches[dtype_of(g), axes].append({"g": g})
-    dtype = max((real_dtype(d) for d, _ in batches), default=np.dtype(np.float32))
-    plain = shrunk = jnp.zeros((), dtype)
-    for (_, axes), batch in batches.items():
-        sums = sum_leaves(_squares, batch)
-        sums = jax.lax.psum(sums, axes) if axes else sums
-        plain, shrunk = plain + sums["plain"].astype(dtype), shrunk + sums["shrunk"].astype(dtype)
-    fits = plain < np.inf
-    squared = jnp.where(fits, plain, shrunk)
-    zero = squared == 0  # Where the root's slope would be infinite.
-    root = jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, squared)))
-    # The division goes last: XLA would copy a cheaper tail, sums and all, into each leaf's pass.
-    return root / jnp.where(fits, 1, jnp.asarray(_SHRINK, dtype))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Clip(Stage):
     max_norm: Number | None
-    skip_nonfinite: bool
+    skip_nonfinite: bool | None
 
     def __post_init__(self) -> None:
         if self.max_norm is not None:
@@ -63,17 +56,24 @@ class Clip(Stage):
                     "clip_norm (max_norm)=0 would zero every gradient. To not clip, pass None."
                 )
 
-    def choose(self, tree: Tree, groups: Sequence[Group | None]) -> list[bool | None]:
+    def settings(self, tree: Tree, groups: Sequence[Group | None]) -> list[bool | None]:
         return [None if self.max_norm is None else True] * len(groups)
 
-    def measure(self, norm: jax.Array, step: Step) -> None:
-        if self.max_norm is not None:
-            limit = scalar(self.max_norm, norm.dtype)
-            over = norm > limit
-            factor = jnp.where(over, limit, 1) / jnp.where(over, norm, 1)
-            step.clip_factors[self] = jnp.where(jnp.isfinite(norm), factor, np.nan)
+    def reductions(self) -> list[Reduction]:
+        return [Reduction(norms.squares, Scope.TREE)]
 
-    def bind(
-        self, choice: bool, step: Step, dtype: np.dtype, shard_axes: tuple[str, ...]
-    ) -> list[Bound]:
-        return [(scale, {"factor": step.clip_factors[self].astype(dtype)})]
+    def prepare(self, step: Step) -> Prepared:
+        norm = norms.norm(step.sums[0])
+        by_default = step.whole and self.max_norm is not None
+        skips = by_default if self.skip_nonfinite is None else self.skip_nonfinite
+        veto = ~jnp.isfinite(norm) if skips else None
+        if self.max_norm is None:
+            return Prepared(veto=veto)
+        limit = scalar(self.max_norm, norm.dtype)
+        over = norm > limit
+        # `0 * norm` is NaN for an infinite norm, which must not pass for a zero gradient.
+        factor = (jnp.where(over, limit, 1) + 0 * norm) / jnp.where(over, norm, 1)
+        return Prepared({"factor": factor}, veto=veto)
+
+    def rules(self, setting: bool, step: Step, dtypes: Dtypes) -> list[Rule]:
+        return [Rule(scale, {"factor": step.scalars["factor"].astype(dtypes.scalar)})]

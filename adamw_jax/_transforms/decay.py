@@ -1,32 +1,53 @@
-"""Weight decay, on the leaves that a mask selects."""
+"""`add_decayed_weights`: weight decay, on the leaves that a mask selects."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
-import numpy as np
+import jax
 
 from adamw_jax import _checks as checks
-from adamw_jax._backends import Arrays, Position
-from adamw_jax._checks import NumberOrSchedule
-from adamw_jax._engine.stage import Bound, Scalars, Stage, Step, is_zero, times
-from adamw_jax._leaves.groups import Group, setting
-from adamw_jax._leaves.selectors import Selector
+from adamw_jax._checks import NumberOrSchedule, is_zero
+from adamw_jax._engine.stage import (
+    Dtypes,
+    Rule,
+    Stage,
+    Step,
+    times,
+)
+from adamw_jax._leaves.groups import Group, as_groups, hyperparam
+from adamw_jax._leaves.masks import Mask, as_selector
+from adamw_jax._leaves.selectors import Selector, matrices
 from adamw_jax._leaves.tree import Tree
+from adamw_jax._transforms.chain import Transformation, alone
 
 
-def _add_decay(x: Arrays, s: Scalars, at: Position) -> Arrays:
-    return {"update": x["update"] + times(s["decay"], x["weight"].astype(x["update"].dtype))}
+def add_decayed_weights(
+    weight_decay: NumberOrSchedule = 0.1, mask: Mask = matrices, *, groups: Iterable[Group] = ()
+) -> Transformation:
+    """Adds `weight_decay * p` to the update of each leaf that `mask` selects, in float32 or wider.
+
+    After `scale_by_adam` that is AdamW's decoupled decay. Before it, it is an L2 penalty.
+    """
+    selector = as_selector(mask, injected=isinstance(weight_decay, jax.Array))
+    return alone(Decay(weight_decay=weight_decay, mask=selector, groups=as_groups(groups)))
+
+
+def add_decay(update: jax.Array, weight: jax.Array, weight_decay: jax.Array) -> jax.Array:
+    return update + times(weight_decay, weight.astype(update.dtype))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Decay(Stage):
+    group_settings = ("weight_decay",)
+
     weight_decay: NumberOrSchedule
     mask: Selector
 
     def __post_init__(self) -> None:
         checks.check_rate("weight_decay", self.weight_decay)
 
-    def choose(
+    def settings(
         self, tree: Tree, groups: Sequence[Group | None]
     ) -> list[tuple[Group | None] | None]:
         if not tree.floats:
@@ -42,13 +63,12 @@ class Decay(Stage):
                     f"nothing: mask={self.mask} excludes all its leaves, such as "
                     f"{tree.label(members[0])}. Widen the mask to include them."
                 )
-        decays = {g: not is_zero(setting(self, g, "weight_decay")) for g in (None, *self.groups)}
+        decays = {g: not is_zero(hyperparam(self, g, "weight_decay")) for g in (None, *self.groups)}
         return [(g,) if ok and decays[g] else None for g, ok in zip(groups, allowed, strict=True)]
 
-    def reads_weight(self, choice: object) -> bool:
-        return True
+    def rules(self, setting: tuple[Group | None], step: Step, dtypes: Dtypes) -> list[Rule]:
+        weight_decay = step.rate(hyperparam(self, setting[0], "weight_decay"), dtypes.scalar)
+        return [Rule(add_decay, {"weight_decay": weight_decay})]
 
-    def bind(
-        self, choice: tuple[Group | None], step: Step, dtype: np.dtype, shard_axes: tuple[str, ...]
-    ) -> list[Bound]:
-        return [(_add_decay, {"decay": step.rate(setting(self, choice[0], "weight_decay"), dtype)})]
+    def describe(self, setting: tuple[Group | None] | None) -> dict[str, Any]:
+        return {"weight_decay": hyperparam(self, setting[0], "weight_decay") if setting else 0.0}

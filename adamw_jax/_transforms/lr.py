@@ -1,48 +1,97 @@
-"""The learning rate, with each group's scale."""
+"""`scale_by_lr`: the learning rate, with each group's scale."""
 
 import dataclasses
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from adamw_jax import _checks as checks
-from adamw_jax._checks import NumberOrSchedule
-from adamw_jax._engine.stage import Bound, Stage, Step, scalar, scale
-from adamw_jax._leaves.groups import Group
-from adamw_jax._leaves.tree import Tree
+from adamw_jax._checks import Number, NumberOrSchedule
+from adamw_jax._engine.stage import (
+    Dtypes,
+    Field,
+    Prepared,
+    Rule,
+    Scope,
+    Stage,
+    Step,
+    times,
+)
+from adamw_jax._leaves.groups import Group, as_groups
+from adamw_jax._leaves.tree import PyTree, Tree
+from adamw_jax._transforms.chain import Transformation, alone
+from adamw_jax._transforms.rounding import Rounding, RoundingName
 
-Choice = tuple[Group | None, tuple[int, ...]]
-"""A leaf's group, and the shape in which that group's `lr_scale` broadcasts over the leaf."""
+LAST_LR = Field("last_lr", Scope.TREE, combine=operator.mul)
+
+
+def scale_by_lr(
+    learning_rate: NumberOrSchedule,
+    *,
+    rounding: RoundingName = "stochastic",
+    seed: Number = 0,
+    groups: Iterable[Group] = (),
+    specs: PyTree = None,
+) -> Transformation:
+    """Multiplies the update by `-learning_rate`, and returns it in the parameter's dtype.
+
+    For a 16-bit weight it rounds the step, so nothing may scale the update after it. `chain` sees
+    to that; in `optax.chain`, put it last. The arguments are those of `adamw`.
+    """
+    return alone(
+        LearningRate(learning_rate=learning_rate, groups=as_groups(groups)),
+        Rounding(rounding=rounding, seed=seed, specs=specs),
+    )
+
+
+def descend(update: jax.Array, learning_rate: jax.Array) -> jax.Array:
+    return times(-learning_rate, update)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class LearningRate(Stage):
+    group_settings = ("lr_scale",)
+
     learning_rate: NumberOrSchedule
 
     def __post_init__(self) -> None:
         checks.check_rate("learning_rate", self.learning_rate)
 
-    def choose(self, tree: Tree, groups: Sequence[Group | None]) -> list[Choice]:
-        choices: list[Choice] = [(group, ()) for group in groups]
+    def fields(self) -> list[Field]:
+        return [LAST_LR]
+
+    def settings(self, tree: Tree, groups: Sequence[Group | None]) -> list[tuple[Group | None]]:
+        return [(group,) for group in groups]
+
+    def layer_axes(self, tree: Tree, settings: Sequence[tuple[Group | None]]) -> list[int]:
+        axes = [0] * len(settings)
         for i in tree.floats:
-            group = groups[i]
+            (group,) = settings[i]
             if group is not None and not group.frozen and np.ndim(group.lr_scale):
-                choices[i] = group, _aligned(np.shape(group.lr_scale), tree, i)
-        return choices
+                axes[i] = _layer_axes(np.shape(group.lr_scale), tree, i)
+        return axes
 
-    def bind(
-        self, choice: Choice, step: Step, dtype: np.dtype, shard_axes: tuple[str, ...]
-    ) -> list[Bound]:
-        group, shape = choice
-        factor = step.once((self, dtype), lambda: -step.rate(self.learning_rate, dtype))
+    def prepare(self, step: Step) -> Prepared:
+        rate = step.rate(self.learning_rate, jnp.result_type(float))
+        return Prepared({"rate": rate}, {LAST_LR.name: rate})
+
+    def rules(self, setting: tuple[Group | None], step: Step, dtypes: Dtypes) -> list[Rule]:
+        rate, (group,) = step.scalars["rate"].astype(dtypes.scalar), setting
         if group is not None:
-            lr_scale = scalar(group.lr_scale, dtype)
-            factor = factor * (jnp.reshape(lr_scale, shape) if lr_scale.ndim else lr_scale)
-        return [(scale, {"factor": factor})]
+            lr_scale = step.rate(group.lr_scale, dtypes.scalar)
+            rate = rate * (lr_scale.reshape(()) if lr_scale.size == 1 else lr_scale)
+        return [Rule(descend, {"learning_rate": rate})]
+
+    @staticmethod
+    def metrics(values: Callable[[Field], list[Any]]) -> dict[str, Any]:
+        return {"learning_rate": values(LAST_LR)[0]} if values(LAST_LR) else {}
 
 
-def _aligned(shape: tuple[int, ...], tree: Tree, i: int) -> tuple[int, ...]:
+def _layer_axes(shape: tuple[int, ...], tree: Tree, i: int) -> int:
     """Leading axes are matched: the leaves of a scanned layer share those, and not their rank."""
     leaf = tree.shapes[i]
     padded = shape + (1,) * len(leaf)
@@ -51,4 +100,4 @@ def _aligned(shape: tuple[int, ...], tree: Tree, i: int) -> tuple[int, ...]:
             f"lr_scale has shape {shape}, which does not fit the leading axes of {tree.label(i)}, "
             f"of shape {leaf}. Reshape it, or narrow the group's selector."
         )
-    return padded[: len(leaf)]
+    return max((axis + 1 for axis, size in enumerate(shape) if size != 1), default=0)

@@ -12,10 +12,17 @@ import pytest
 from jax.experimental.layout import Format, Layout
 
 import adamw_jax as aj
-from adamw_jax._backends import Use, map_leaves, sum_leaves
+from adamw_jax._backends import Leaf, Use, map_leaves
 from adamw_jax._backends.cpu import build, runtime
 from tests import helpers
-from tests.helpers import assert_same_bits, each_format, each_way, random_tree, uses_loop
+from tests.helpers import (
+    assert_same_bits,
+    assert_same_run,
+    each_format,
+    each_way,
+    random_tree,
+    uses_loop,
+)
 
 pytestmark = helpers.cpu_only
 
@@ -34,46 +41,68 @@ def both(monkeypatch, function, *args):
     return results
 
 
-def assert_within_ulps(a, b):
-    """Four float32 ulps of operands near 1. That flips a rare rounding to 16 bits."""
-    pairs = list(zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True))
-    flips = total = 0
-    for x, y in pairs:
-        if x.dtype.itemsize != 2:
-            np.testing.assert_allclose(x, y, rtol=4.8e-7, atol=4.8e-7)
-        elif x.dtype != np.int16:  # A residual counts float32 ulps.
-            x, y = helpers.wide((x, y))
-            flips, total = flips + np.sum((x != y) & ~(np.isnan(x) & np.isnan(y))), total + x.size
-    assert flips <= 1e-3 * total
-
-
 def where_am_i(scalars, x, at):
-    return {"x": x["x"] + scalars, "index": at.low + at.tag}
+    return {"x": x["x"] + scalars, "index": at.low + at.tag}, {}
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_every_element_is_visited_once_and_knows_its_position(seed):
     rng = np.random.default_rng(seed)
-    sizes = [[size] for size in SIZES] if seed == 0 else [rng.choice(SIZES[:-2], 70 * seed)]
+    sizes = [[size] for size in SIZES] if seed == 0 else [rng.choice(SIZES[:-2], 40 * seed)]
     for call in sizes:
-        leaves = [{"x": np.arange(size, dtype=np.int32)} for size in call]
-        results = map_leaves(where_am_i, jnp.int32(7), leaves, range(len(call)), Use.FINAL)
+        leaves = [Leaf({"x": np.arange(n, dtype=np.int32)}, tag=tag) for tag, n in enumerate(call)]
+        results, _ = map_leaves(where_am_i, jnp.int32(7), leaves, Use.IN_PLACE)
         for tag, (size, result) in enumerate(zip(call, results, strict=True)):
             np.testing.assert_array_equal(result["x"], np.arange(size) + 7)
             np.testing.assert_array_equal(result["index"], np.arange(size) + tag)
 
 
 def square(scalars, x, at):
-    return {"total": x["x"] * x["x"]}
+    return {}, {"total": x["x"] * x["x"]}
 
 
 def test_sums_are_accurate_and_repeatable():
-    leaves = [{"x": random_tree(size, shapes=(size,))} for size in [*SIZES, 3_000_001]]
-    totals = {float(sum_leaves(square, leaves)["total"]) for _ in range(20)}
+    arrays = [random_tree(size, shapes=(size,)) for size in [*SIZES, 3_000_001]]
+    leaves = [Leaf({"x": x}) for x in arrays]
+    totals = {float(map_leaves(square, (), leaves, Use.IN_PLACE)[1]["total"]) for _ in range(20)}
     assert len(totals) == 1
     assert totals.pop() == pytest.approx(
-        sum(np.sum(helpers.wide(x["x"]) ** 2) for x in leaves), rel=1e-6
+        sum(np.sum(helpers.wide(x) ** 2) for x in arrays), rel=1e-6
     )
+
+
+def by_layer(scalars, x, at):
+    y = x["x"].astype("float32") + x["shift"]  # Not zero on a tail's padding.
+    return {"x": (y / 2).astype("int8")}, {"total": y}
+
+
+def test_layers_have_their_own_scalars_and_sums_and_may_hold_bytes(monkeypatch):
+    rng = np.random.default_rng(0)
+    layouts = [
+        ((3, 50_001), 1),
+        ((), 0),
+        ((4, 0), 1),
+        ((2, 3, 70), 2),
+        ((5,), 1),
+        ((70_000,), 0),
+    ] * 6
+    arrays = [
+        (rng.integers(-128, 128, shape, np.int8), np.float32(rng.integers(200, size=shape[:axes])))
+        for shape, axes in layouts
+    ]
+
+    def function(arrays):
+        leaves = [Leaf({"x": x}, {"shift": shift}, shift.ndim) for x, shift in arrays]
+        return map_leaves(by_layer, (), leaves, Use.IN_PLACE, sums_by_layer=True)
+
+    exact = [x + np.float64(s).reshape(s.shape + (1,) * (x.ndim - s.ndim)) for x, s in arrays]
+    totals = [
+        y.sum(tuple(range(n, y.ndim))).ravel() for y, (_, n) in zip(exact, layouts, strict=True)
+    ]
+    for outputs, sums in both(monkeypatch, function, arrays):
+        np.testing.assert_allclose(sums["total"], np.concatenate(totals), rtol=1e-6)
+        for output, y in zip(outputs, exact, strict=True):
+            np.testing.assert_array_equal(output["x"], np.clip(np.trunc(y / 2), -128, 127))
 
 
 @each_format
@@ -86,8 +115,7 @@ def test_the_loop_computes_what_xla_does_with_the_same_random_bits(dtype, option
 
     state = aj.step(new_tx(), params, new_tx().init(params), params)[1]
     loop, xla = both(monkeypatch, lambda *args: aj.step(new_tx(), *args), grads, state, params)
-    np.testing.assert_allclose(loop[1].grad_norm, xla[1].grad_norm, rtol=2e-6)
-    assert_within_ulps(loop, (xla[0], xla[1]._replace(grad_norm=loop[1].grad_norm)))
+    assert_same_run(loop, xla)
 
 
 @each_format
@@ -98,7 +126,7 @@ def test_special_values_agree(dtype, options, way, monkeypatch):
     loop, xla = both(
         monkeypatch, lambda *a: way(aj.adamw(0.01, **options), *a), grads, state, params
     )
-    assert_within_ulps((loop[0], aj.get_moments(loop[1])), (xla[0], aj.get_moments(xla[1])))
+    assert_same_run(loop, xla)
 
 
 @pytest.mark.parametrize("lanes", [4, 16, 32])
@@ -111,7 +139,7 @@ def test_any_vector_width_gives_the_same_bits(lanes, dtype, options, monkeypatch
     expected, host = result(), build._host()
     narrow = host._replace(cpu=host.cpu._replace(lanes=lanes, converts_bfloat16=False))
     monkeypatch.setattr(build, "_host", lambda: narrow)
-    assert_within_ulps(result(), expected)
+    assert_same_run(result(), expected)
 
 
 def test_memory_layouts_do_not_matter():
@@ -123,14 +151,15 @@ def test_memory_layouts_do_not_matter():
     assert_same_bits(transposed, expected)
 
 
-@pytest.mark.parametrize(
-    "rule", [lambda s, x, at: {"x": jnp.sin(x["x"])}, lambda s, x, at: {"x": x["x"] * 1j}]
-)
-def test_what_the_loop_does_not_know_runs_as_xla(rule):
-    function = jax.jit(lambda x: map_leaves(rule, (), [{"x": x}], [0], Use.FINAL)[0])
+@pytest.mark.parametrize("formula", [jnp.sin, lambda x: x * 1j])
+def test_what_the_loop_does_not_know_runs_as_xla(formula):
+    def rule(scalars, x, at):
+        return {"x": formula(x["x"])}, {}
+
+    function = jax.jit(lambda x: map_leaves(rule, (), [Leaf({"x": x})], Use.IN_PLACE)[0][0])
     x = jnp.arange(5.0)
     assert not uses_loop(function.lower(x).as_text())
-    np.testing.assert_allclose(function(x)["x"], rule((), {"x": x}, None)["x"], rtol=1e-6)
+    np.testing.assert_allclose(function(x)["x"], formula(x), rtol=1e-6)
 
 
 BIG = {

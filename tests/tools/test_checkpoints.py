@@ -1,6 +1,7 @@
 import itertools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
@@ -111,14 +112,12 @@ def test_the_layout_depends_on_storage_alone(tx, tmp_path):
 def test_another_format_is_an_error_and_converts_on_request(old, tmp_path):
     params, state = run(adamw(**STORAGE[old]), random_tree(0, "bfloat16"), random_tree(1, steps=5))
     save(tmp_path / "state", state)
-    assert_same_bits(
-        aj.convert_state(adamw(**STORAGE[old]), state, params)._replace(grad_norm=state.grad_norm),
-        state,
-    )
+    assert_same_bits(aj.convert_state(adamw(**STORAGE[old]), state, params), state)
     for new in STORAGE.keys() - {old}:
         tx = adamw(**STORAGE[new])
-        with pytest.raises((ValueError, AttributeError if "groups" in old else ValueError)):
-            serialization.from_bytes(tx.init(params), serialization.to_bytes(state))
+        if {old, new} != {"groups", "other_groups"}:  # Those have the same fields.
+            with pytest.raises(ValueError, match="field names"):
+                serialization.from_bytes(tx.init(params), serialization.to_bytes(state))
         with pytest.raises(ValueError, match=r"structures? do not match"):
             restore(tmp_path / "state", tx.init(params))
         with pytest.raises(ValueError, match="convert_state"):
@@ -152,9 +151,11 @@ def test_saved_states_of_format_version_1_open_and_take_the_same_next_step(name)
     assert jax.tree.map(lambda x: x.dtype, saved) == jax.tree.map(lambda x: x.dtype, like)
     params, state = aj.step(tx, saved["grads"], saved["now"][1], saved["now"][0])
     expected_params, expected_state = saved["next"]
-    assert_same_run(
-        (params, aj.get_moments(state)), (expected_params, aj.get_moments(expected_state))
-    )
+    assert_same_run(state, expected_state)
+    # The random bits are no part of the format, so a weight may round to its other neighbour.
+    for x, y in zip(*map(jax.tree.leaves, (params, expected_params)), strict=True):
+        gap = float(jnp.finfo(x.dtype).eps) * (name != "compensated") + 1e-6
+        np.testing.assert_allclose(*helpers.wide((x, y)), rtol=gap)
     for x, y in zip(
         *(jax.tree.leaves(getattr(s, "residual", ())) for s in (state, expected_state)), strict=True
     ):

@@ -14,7 +14,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import adamw_jax as aj
-from adamw_jax._backends import Use, map_leaves
+from adamw_jax._backends import Leaf, Use, map_leaves
 from benchmarks import trees
 from tests import helpers
 from tests.helpers import assert_same_run, at, each_format, each_way, random_tree, run
@@ -255,11 +255,13 @@ def test_positions_go_past_2_to_the_32(shape, monkeypatch):
     monkeypatch.setenv("ADAMW_JAX_BACKEND", "xla")
 
     def position(scalars, x, at):
-        return {"low": at.low + x["x"], "high": at.high + x["x"]}
+        return {"low": at.low + x["x"], "high": at.high + x["x"]}, {}
 
     @jax.jit
     def last():  # XLA fuses the slice, and so computes one element.
-        found = map_leaves(position, (), [{"x": jnp.zeros(shape, "uint32")}], [0], Use.FINAL)[0]
+        found = map_leaves(position, (), [Leaf({"x": jnp.zeros(shape, "uint32")})], Use.IN_PLACE)[
+            0
+        ][0]
         corner = [size - 1 for size in shape]
         return jax.tree.map(lambda x: jax.lax.slice(x, corner, shape).reshape(()), found)
 

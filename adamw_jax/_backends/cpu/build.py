@@ -19,25 +19,20 @@ from adamw_jax._backends.kernel import Kernel
 _LOCK = threading.Lock()
 
 
-class Target(NamedTuple):
-    name: str
-    lanes: int
-
-
 class Host(NamedTuple):
     engine: Any
     machine: Any
     cpu: Cpu
 
 
-def target(kernel: Kernel) -> Target | None:
-    """The FFI target that runs `kernel`, or None if there can be none."""
+def target(kernel: Kernel) -> str | None:
+    """The name of the FFI target that runs `kernel`, or None if there can be none."""
     with _LOCK:
         host = _host()
         if host is None:
             return None
         try:
-            return Target(_register(loop.source(kernel, host.cpu)), host.cpu.lanes)
+            return _register(loop.source(kernel, host.cpu))
         except abi.Unsupported:
             return None
 

@@ -43,8 +43,8 @@ class Donations:
         }
         namesakes = {i: j for j, i in kernel.replaces.items()}
         pairs: dict[int, int] = {}
-        for dtype in dict.fromkeys(kernel.inputs[i][1] for i in namesakes):
-            alike = [i for i, (_, d) in enumerate(kernel.inputs) if d == dtype]
+        for dtype in dict.fromkeys(kernel.elements[i][1] for i in namesakes):
+            alike = [i for i, (_, d) in enumerate(kernel.elements) if d == dtype]
             replaced = [i for i in alike if i in namesakes]
             donors = [i for i in alike if argument.get(i) in self._result]
             if returned and len(donors) == len(replaced) and all(i in argument for i in replaced):

@@ -1,10 +1,11 @@
-"""Wraps a translated rule in a loop over one stretch of one leaf, in LLVM IR."""
+"""Wraps a translated rule in a loop over one stretch of one layer of a leaf, in LLVM IR."""
 
 import numpy as np
 
 from adamw_jax._backends.cpu import pages
+from adamw_jax._backends.cpu.abi import Unsupported
 from adamw_jax._backends.cpu.translate import Cpu, Translator, Vector
-from adamw_jax._backends.kernel import Kernel
+from adamw_jax._backends.kernel import Kernel, Signature
 
 _UINT32 = np.dtype(np.uint32)
 _PREFETCH_BYTES = 2048
@@ -33,89 +34,113 @@ define ptr @handler(ptr %frame) {
 
 
 def _body(kernel: Kernel, code: Translator) -> str:
-    """`@body` handles `count` elements, a positive multiple of the lanes, from `index` on."""
+    """`@body` handles `count` elements, a positive multiple of the lanes, from `index` on.
+
+    Only the first `valid` lanes count towards the sums.
+    """
     emit, lines = code.emit, code.lines
     scalars = []
     for i, dtype in enumerate(kernel.scalar_dtypes):
         address = emit(f"load ptr, ptr {emit(f'getelementptr ptr, ptr %args, i64 {i}')}")
         scalars.append(code.splat(emit(f"load {code.element(dtype)}, ptr {address}"), dtype))
+    layer_scalars = [
+        code.splat(emit(f"load {code.element(dtype)}, ptr %layer{j}"), dtype)
+        for j, (_, dtype) in enumerate(kernel.layer_scalars)
+    ]
     # A stretch never crosses a multiple of 2^32, so the index's high word is constant.
-    words = ("%index", emit("lshr i64 %index, 32"), "%tag")
-    first, high, tag = (code.splat(emit(f"trunc i64 {w} to i32"), _UINT32) for w in words)
+    words = ("%index", emit("lshr i64 %index, 32"), "%tag", "%valid")
+    first, high, tag, valid = (code.splat(emit(f"trunc i64 {w} to i32"), _UINT32) for w in words)
     ramp = Vector(f"<{', '.join(f'i32 {lane}' for lane in range(code.lanes))}>", _UINT32)
     first = code.binary("add", first, ramp)
     low = Vector("%low", _UINT32)
     lines += ["br label %loop", "loop:", "%i = phi i64 [0, %entry], [%next, %loop]"]
     lines.append(f"%low = phi {code.type(_UINT32)} [{first.name}, %entry], [%next_low, %loop]")
-    if kernel.summed:
-        for j, (_, dtype) in enumerate(kernel.outputs):
-            start = "[zeroinitializer, %entry]"
-            lines.append(f"%sum{j} = phi {code.type(dtype)} {start}, [%next_sum{j}, %loop]")
+    for j, (_, dtype) in enumerate(kernel.sums):
+        start = "[zeroinitializer, %entry]"
+        lines.append(f"%so_far{j} = phi {code.type(dtype)} {start}, [%total{j}, %loop]")
 
     elements = []
-    for j, (_, dtype) in enumerate(kernel.inputs):
+    for j, (_, dtype) in enumerate(kernel.elements):
         address = emit(f"getelementptr {code.element(dtype)}, ptr %in{j}, i64 %i")
         for line in range(0, code.lanes * dtype.itemsize, _CACHE_LINE):
             ahead = emit(f"getelementptr i8, ptr {address}, i64 {_PREFETCH_BYTES + line}")
             lines.append(f"call void @llvm.prefetch.p0(ptr {ahead}, i32 0, i32 3, i32 1)")
         elements.append(Vector(emit(f"load {code.type(dtype)}, ptr {address}, align 1"), dtype))
-    results = code.jaxpr(kernel.jaxpr, [*scalars, *elements, low, high, tag])
-    for j, x in enumerate(results):
-        if kernel.summed:
-            lines.append(f"%next_sum{j} = fadd contract {code.typed(x)}, %sum{j}")
-        else:
-            address = emit(f"getelementptr {code.element(x.dtype)}, ptr %out{j}, i64 %i")
-            lines.append(f"store {code.typed(x)}, ptr {address}, align 1")
+    results = code.jaxpr(kernel.jaxpr, [*scalars, *elements, *layer_scalars, low, high, tag])
+    outputs, terms = results[: len(kernel.outputs)], results[len(kernel.outputs) :]
+    for j, x in enumerate(outputs):
+        address = emit(f"getelementptr {code.element(x.dtype)}, ptr %out{j}, i64 %i")
+        lines.append(f"store {code.typed(x)}, ptr {address}, align 1")
+    for j, x in enumerate(terms):
+        if x.dtype not in (np.float32, np.float64):
+            raise Unsupported(f"a sum of {x.dtype}")
+        lines.append(f"%total{j} = fadd contract {code.typed(x)}, %so_far{j}")
     stride = code.constant(code.lanes, _UINT32)
     lines.append(f"%next_low = add {code.typed(low)}, {stride.name}")
     lines += [f"%next = add i64 %i, {code.lanes}", "%more = icmp slt i64 %next, %count"]
     lines += ["br i1 %more, label %loop, label %done", "done:"]
-    if kernel.summed:
-        for j, x in enumerate(results):
-            total = emit(f"load {code.type(x.dtype)}, ptr %out{j}, align 1")
-            total = emit(f"fadd {code.type(x.dtype)} {total}, %next_sum{j}")
-            lines.append(f"store {code.type(x.dtype)} {total}, ptr %out{j}, align 1")
+    counts = f"<{code.lanes} x i1> " + emit(f"icmp ult {code.typed(ramp)}, {valid.name}")
+    for j, x in enumerate(terms):
+        one, vector = code.element(x.dtype), code.type(x.dtype)
+        lanes = emit(f"select {counts}, {vector} %total{j}, {vector} zeroinitializer")
+        add = f"{one} @llvm.vector.reduce.fadd.v{code.lanes}f{8 * x.dtype.itemsize}"
+        code.declarations[f"declare {add}({one}, {vector})"] = None
+        total = emit(
+            f"call reassoc {add}({one} {emit(f'load {one}, ptr %sum{j}')}, {vector} {lanes})"
+        )
+        lines.append(f"store {one} {total}, ptr %sum{j}")
 
-    pointers = [f"ptr %in{j}" for j in range(len(elements))]
-    pointers += [f"ptr %out{j}" for j in range(len(results))]
-    parameters = ", ".join(["ptr %args, i64 %index, i64 %count, i64 %tag", *pointers])
+    pointers = [f"ptr %{side}{j}" for side, arrays in _sides(kernel) for j in range(len(arrays))]
+    parameters = ", ".join(["ptr %args, i64 %index, i64 %count, i64 %valid, i64 %tag", *pointers])
     head = f"define internal void @body({parameters}) noinline {{"
     return "\n".join([head, "entry:", *lines, "ret void", "}"])
+
+
+def _sides(kernel: Kernel) -> list[tuple[str, Signature]]:
+    """The kinds of buffer, in the order of `@body`'s parameters."""
+    names = ("in", "layer", "out", "sum")
+    arrays = kernel.elements, kernel.layer_scalars, kernel.outputs, kernel.sums
+    return list(zip(names, arrays, strict=True))
 
 
 def _stretch(kernel: Kernel, lanes: int) -> str:
     """`@stretch` finds a leaf's buffers, and sends its tail through zero-padded copies.
 
-    So the tail runs the very same code. A sum's outputs are one vector of partials a chunk.
+    So the tail runs the very same code.
     """
+    scalars, inputs, outputs = map(len, (kernel.scalar_dtypes, kernel.inputs, kernel.outputs))
+    # For each kind: its list of buffers, its first slot there, and the element to start at.
+    places = {
+        "in": ("%args", f"%leaf, {inputs}", scalars, "%index"),
+        "layer": ("%args", f"%leaf, {inputs}", scalars + len(kernel.elements), "%layer"),
+        "out": ("%rets", f"%leaf, {outputs}", 0, "%index"),
+        "sum": ("%rets", f"%leaves, {outputs}", 0, "%partial"),
+    }
     setup, copy_in, copy_out, whole, padded = [], [], [], [], []
-    for side, buffers, first, operands in (
-        ("in", "%args", len(kernel.scalar_dtypes), kernel.inputs),
-        ("out", "%rets", 0, kernel.outputs),
-    ):
-        partials = kernel.summed and side == "out"
-        for j, (_, dtype) in enumerate(operands):
+    for side, arrays in _sides(kernel):
+        buffers, row, first, start = places[side]
+        for j, (_, dtype) in enumerate(arrays):
             x, element = f"%{side}{j}", f"[{dtype.itemsize} x i8]"
-            vector = f"[{lanes} x {element}]"
-            offset = f"{vector}, ptr {x}.data, i64 %chunk"
             setup += [
-                f"{x}.row = mul i64 %leaf, {0 if partials else len(operands)}",
+                f"{x}.row = mul i64 {row}",
                 f"{x}.slot = add i64 {x}.row, {first + j}",
                 f"{x}.at = getelementptr ptr, ptr {buffers}, i64 {x}.slot",
                 f"{x}.data = load ptr, ptr {x}.at",
-                f"{x} = getelementptr "
-                + (offset if partials else f"{element}, ptr {x}.data, i64 %index"),
-                f"{x}.tail = getelementptr {element}, ptr {x}, i64 %whole",
-                f"{x}.bytes = mul i64 %rest, {dtype.itemsize}",
-                f"{x}.pad = alloca {vector}, align 64",
+                f"{x} = getelementptr {element}, ptr {x}.data, i64 {start}",
             ]
             whole.append(f"ptr {x}")
-            padded.append(f"ptr {x}" if partials else f"ptr {x}.pad")
+            padded.append(f"ptr {x}.pad" if start == "%index" else f"ptr {x}")
+            if start == "%index":
+                setup += [
+                    f"{x}.tail = getelementptr {element}, ptr {x}, i64 %whole",
+                    f"{x}.bytes = mul i64 %rest, {dtype.itemsize}",
+                    f"{x}.pad = alloca [{lanes} x {element}], align 64",
+                ]
             if side == "in":
                 zeros = f"<{lanes * dtype.itemsize} x i8> zeroinitializer"
                 copy_in.append(f"store {zeros}, ptr {x}.pad, align 64")
                 copy_in.append(f"call ptr @memcpy(ptr {x}.pad, ptr {x}.tail, i64 {x}.bytes)")
-            elif not partials:
+            elif side == "out":
                 setup.append(f"{x}.size = mul i64 %size, {dtype.itemsize}")
                 setup.append(f"call void @advise(ptr {x}.data, i64 {x}.size, i64 %index)")
                 copy_out.append(f"call ptr @memcpy(ptr {x}.tail, ptr {x}.pad, i64 {x}.bytes)")
@@ -130,15 +155,15 @@ def _stretch(kernel: Kernel, lanes: int) -> str:
 
 
 _STRETCH = """
-define internal void @stretch(
-    ptr %args, ptr %rets, i64 %leaf, i64 %size, i64 %index, i64 %count, i64 %tag, i64 %chunk) {{
+define internal void @stretch(ptr %args, ptr %rets, i64 %leaves, i64 %leaf, i64 %size, i64 %index,
+                              i64 %count, i64 %tag, i64 %layer, i64 %partial) {{
   %rest = urem i64 %count, {lanes}
   %whole = sub i64 %count, %rest
   {setup}
   %has_vectors = icmp ne i64 %whole, 0
   br i1 %has_vectors, label %vectors, label %check
 vectors:
-  call void @body(ptr %args, i64 %index, i64 %whole, i64 %tag, {whole})
+  call void @body(ptr %args, i64 %index, i64 %whole, i64 {lanes}, i64 %tag, {whole})
   br label %check
 check:
   %has_tail = icmp ne i64 %rest, 0
@@ -146,7 +171,7 @@ check:
 tail:
   %tail_index = add i64 %index, %whole
   {copy_in}
-  call void @body(ptr %args, i64 %tail_index, i64 {lanes}, i64 %tag, {padded})
+  call void @body(ptr %args, i64 %tail_index, i64 {lanes}, i64 %rest, i64 %tag, {padded})
   {copy_out}
   br label %done
 done:

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.interpreters import mlir
 from jax.sharding import PartitionSpec
 
@@ -30,6 +31,7 @@ def lower(
     *,
     kernel: Kernel,
     tags: Sequence[int],
+    layer_axes: Sequence[int],
     use: Use,
 ) -> list[Any] | None:
     """The kernel's results as MLIR values, or None if plain XLA must run it."""
@@ -38,45 +40,60 @@ def lower(
         return None
     typed: list[Typed] = list(zip(operands, ctx.avals_in, strict=True))
     scalars, leaves = kernel.split(typed)
-    if not kernel.summed:
+    shapes = [leaf[0][1].shape for leaf in leaves]
+    sizes = [math.prod(shape) for shape in shapes]
+    layers = [math.prod(shape[:n]) for shape, n in zip(shapes, layer_axes, strict=True)]
+    if kernel.outputs:
         leaves = [[_before_reshape(x) for x in leaf] for leaf in leaves]
-    sizes, width = [leaf[0][1].size for leaf in leaves], len(kernel.outputs)
-    in_place = not (use is Use.PROVISIONAL and _is_under_cond())
+    width = len(kernel.outputs)
+    output_avals, sum_avals = (
+        ctx.avals_out[: width * len(leaves)],
+        ctx.avals_out[width * len(leaves) :],
+    )
+    in_place = not (use is Use.MAYBE_DISCARDED and _is_under_cond())
     donations = Donations(ctx.module_context.module)
-    results: list[Typed] = []
+    outputs: list[Typed] = []
+    partials: list[Typed] = []
+    owners: list[np.ndarray] = []
     for part in _calls(sizes, math.inf if in_place else ELEMENTS_PER_UNALIASED_CALL):
         args = [*scalars, *(x for leaf in leaves[part] for x in leaf)]
-        table = runtime.table(sizes[part], tags[part])
-        if kernel.summed:  # The loop adds to one vector of partial sums for each chunk.
-            avals = [_reshaped(aval, (int(table[0]), target.lanes)) for aval in ctx.avals_out]
-            aliases = {len(args) + j: j for j in range(width)}
-            args += zip(
-                _call_jax(ctx, functools.partial(_zeros, avals), [], avals), avals, strict=True
+        table = runtime.table(sizes[part], tags[part], layers[part])
+        avals = list(output_avals[part.start * width : part.stop * width])
+        aliases = {
+            len(scalars) + i * len(leaf) + source: i * width + result
+            for i, leaf in enumerate(leaves[part] if in_place else ())
+            for source, result in donations.pairs(
+                kernel, [x for x, _ in leaf], returned=use is Use.IN_PLACE
+            ).items()
+        }
+        for source, result in aliases.items():
+            avals[result] = reshaped(avals[result], args[source][1].shape)
+        count = len(avals)
+        if sum_avals:  # The loop adds to partial sums, which start as zeros.
+            owners.append(
+                runtime.layers_of_partials(table, layers[part]) + sum(layers[: part.start])
             )
-        else:
-            avals = list(ctx.avals_out[part.start * width : part.stop * width])
-            aliases = {
-                len(scalars) + i * len(leaf) + source: i * width + result
-                for i, leaf in enumerate(leaves[part] if in_place else ())
-                for source, result in donations.pairs(
-                    kernel, [x for x, _ in leaf], returned=use is Use.FINAL
-                ).items()
-            }
-            for source, result in aliases.items():
-                avals[result] = _reshaped(avals[result], args[source][1].shape)
-        call = jax.ffi.ffi_lowering(target.name, operand_output_aliases=aliases)
-        values = call(_with_types(ctx, args, avals), *(x for x, _ in args), table=table)
-        results += zip(values, avals, strict=True)
-    if not kernel.summed:
-        return [
-            x[0] if x[1].shape == aval.shape else _reshape(ctx, x, aval)
-            for x, aval in zip(results, ctx.avals_out, strict=True)
-        ]
+            zeros = [reshaped(aval, owners[-1].shape) for aval in sum_avals]
+            aliases |= {len(args) + j: count + j for j in range(len(zeros))}
+            values = _call_jax(ctx, functools.partial(_zeros, zeros), [], zeros)
+            args += zip(values, zeros, strict=True)
+            avals += zeros
+        call = jax.ffi.ffi_lowering(target, operand_output_aliases=aliases)
+        returned = call(_with_types(ctx, args, avals), *(x for x, _ in args), table=table)
+        results = list(zip(returned, avals, strict=True))
+        outputs += results[:count]
+        partials += results[count:]
 
     def totals(*partials: jax.Array) -> list[jax.Array]:
-        return [jnp.concatenate(partials[j::width]).sum() for j in range(width)]
+        joined = [jnp.concatenate(partials[j :: len(sum_avals)]) for j in range(len(sum_avals))]
+        if kernel.sums_by_layer:
+            return [jax.ops.segment_sum(x, np.concatenate(owners), sum(layers)) for x in joined]
+        return [x.sum() for x in joined]
 
-    return _call_jax(ctx, totals, results, ctx.avals_out)
+    return [
+        x[0] if x[1].shape == aval.shape else _reshape(ctx, x, aval)
+        for x, aval in zip(outputs, output_avals, strict=True)
+    ] + (list(_call_jax(ctx, totals, partials, sum_avals)) if sum_avals else [])
 
 
 def _calls(sizes: Sequence[int], max_elements: float) -> Iterator[slice]:
@@ -97,10 +114,10 @@ def _before_reshape(x: Typed) -> Typed:
     if isinstance(value.owner, mlir.ir.Block) or value.owner.name != "stablehlo.reshape":
         return x
     source = value.owner.operands[0]
-    return source, _reshaped(aval, tuple(source.type.shape))
+    return source, reshaped(aval, tuple(source.type.shape))
 
 
-def _reshaped(aval: Any, shape: tuple[int, ...]) -> Any:
+def reshaped(aval: Any, shape: tuple[int, ...]) -> Any:
     sharding = aval.sharding.update(spec=PartitionSpec(*[None] * len(shape)))
     return aval.update(shape=shape, sharding=sharding)
 

@@ -18,17 +18,32 @@ CHUNKS_PER_THREAD = 4
 """Waking a thread for less work than this costs more than it saves."""
 ALIGNMENT = 64
 """Leaves start at multiples of this, so that only the end of a leaf is a partial vector."""
+ROW = ("start", "end", "tag", "layer_size", "first_layer")
+"""A leaf's row in the table. Layers are numbered through all the leaves of a call."""
 
 
-def table(sizes: Sequence[int], tags: Sequence[int]) -> np.ndarray:
-    """The call's one attribute: the number of chunks, then each leaf's start, end and tag."""
-    rows, start = [], 0
-    for size, tag in zip(sizes, tags, strict=True):
+def table(sizes: Sequence[int], tags: Sequence[int], layers: Sequence[int]) -> np.ndarray:
+    """The call's one attribute: the numbers of chunks and of leaves, then each leaf's row."""
+    rows, start, first_layer = [], 0, 0
+    for size, tag, count in zip(sizes, tags, layers, strict=True):
         if size > 2**32:  # On a chunk's edge, so that no stretch crosses a multiple of 2^32.
             start += -start % CHUNK
-        rows += [start, start + size, tag]
+        rows += [start, start + size, tag, size // max(count, 1), first_layer]
         start += size + -size % ALIGNMENT
-    return np.array([-(-start // CHUNK), *rows], np.int64)
+        first_layer += count
+    return np.array([-(-start // CHUNK), len(sizes), *rows], np.int64)
+
+
+def layers_of_partials(table: np.ndarray, layers: Sequence[int]) -> np.ndarray:
+    """The layer of each partial sum. A layer's part of a chunk has the index `chunk + layer`."""
+    firsts = [
+        (start + np.arange(count) * layer_size) // CHUNK + first_layer + np.arange(count)
+        for (start, _, _, layer_size, first_layer), count in zip(
+            table[2:].reshape(-1, len(ROW)), layers, strict=True
+        )
+    ]
+    indices = np.arange(table[0] + sum(layers))
+    return (np.searchsorted(np.concatenate(firsts), indices, "right") - 1).astype(np.int32)
 
 
 def source(minor_version: int) -> str:
@@ -41,6 +56,8 @@ def source(minor_version: int) -> str:
         "MINOR": minor_version,
         # The job is this header, a data pointer for each argument and result, and the table.
         **{f"job.{name}": 8 * i for i, name in enumerate(_JOB)},
+        **{f"row.{name}": 8 * i for i, name in enumerate(ROW)},
+        "row": 8 * len(ROW),
     }
     for struct in abi.STRUCTS:
         offsets, constants[struct] = abi.layout(struct)
@@ -106,7 +123,8 @@ entry:
   %table = field ptr %job, $job.table
   %table_end = field ptr %job, $job.table_end
   %chunks = load i64, ptr %table
-  %first_row = getelementptr i64, ptr %table, i64 1
+  %leaves = field i64 %table, 8
+  %first_row = getelementptr i64, ptr %table, i64 2
   br label %claim
 claim:
   %claimed = phi i64 [0, %entry], [%claimed_now, %advance]
@@ -119,23 +137,36 @@ claim:
 overlap:
   %leaf = phi i64 [0, %claim], [%next_leaf, %advance]
   %row = phi ptr [%first_row, %claim], [%next_row, %advance]
-  %start = field i64 %row, 0
-  %end = field i64 %row, 8
+  %start = field i64 %row, $row.start
+  %end = field i64 %row, $row.end
   %low = call i64 @llvm.smax.i64(i64 %from, i64 %start)
   %high = call i64 @llvm.smin.i64(i64 %to, i64 %end)
-  %count = sub i64 %high, %low
-  %any = icmp sgt i64 %count, 0
-  br i1 %any, label %run, label %advance
-run:
-  %index = sub i64 %low, %start
-  %tag = field i64 %row, 16
+  %any = icmp sgt i64 %high, %low
+  br i1 %any, label %enter, label %advance
+enter:
+  %tag = field i64 %row, $row.tag
+  %layer_size = field i64 %row, $row.layer_size
+  %first_layer = field i64 %row, $row.first_layer
   %size = sub i64 %end, %start
-  call void %loop(ptr %args, ptr %rets, i64 %leaf, i64 %size, i64 %index, i64 %count, i64 %tag,
-                  i64 %chunk)
-  br label %advance
+  %first_index = sub i64 %low, %start
+  %end_index = sub i64 %high, %start
+  %first_partial = add i64 %chunk, %first_layer
+  br label %run
+run:  ; One layer's part.
+  %index = phi i64 [%first_index, %enter], [%stop, %run]
+  %layer = udiv i64 %index, %layer_size
+  %next_layer = add i64 %layer, 1
+  %layer_end = mul i64 %next_layer, %layer_size
+  %stop = call i64 @llvm.smin.i64(i64 %layer_end, i64 %end_index)
+  %count = sub i64 %stop, %index
+  %partial = add i64 %first_partial, %layer
+  call void %loop(ptr %args, ptr %rets, i64 %leaves, i64 %leaf, i64 %size, i64 %index, i64 %count,
+                  i64 %tag, i64 %layer, i64 %partial)
+  %more_layers = icmp slt i64 %stop, %end_index
+  br i1 %more_layers, label %run, label %advance
 advance:
   %next_leaf = add i64 %leaf, 1
-  %next_row = getelementptr i64, ptr %row, i64 3
+  %next_row = getelementptr i8, ptr %row, i64 $row
   %more_rows = icmp ult ptr %next_row, %table_end
   %more_room = icmp slt i64 %end, %to
   %more = and i1 %more_rows, %more_room

@@ -12,6 +12,8 @@ from adamw_jax._backends.cpu.abi import Unsupported
 _BFLOAT16 = np.dtype(jnp.bfloat16)
 _ELEMENTS = {
     "bool": "i1",
+    "int8": "i8",
+    "uint8": "i8",
     "int16": "i16",
     "uint16": "i16",
     "int32": "i32",
@@ -76,6 +78,8 @@ class Translator:
         element = self.element(array.dtype)
         if element in ("float", "double"):
             text = f"0x{int(array.astype(np.float64).view(np.uint64)):016X}"
+        elif element == "i1":
+            text = str(int(array))
         else:
             text = str(int(array.view(f"i{array.itemsize}")))
         return self.splat(text, array.dtype)
@@ -138,6 +142,8 @@ class Translator:
             sign = "s" if x.dtype.kind == "i" else "u"
             if name in _INT_OPS:
                 return self.emit(f"{_INT_OPS[name]} {pair}")
+            if name == "not":
+                return self.binary("xor", x, self.constant(~np.zeros((), dtype), dtype)).name
             if name in _SHIFTS:  # Past the width LLVM gives poison, where XLA gives zero.
                 width = self.constant(8 * x.dtype.itemsize, x.dtype)
                 fits = self.emit(f"icmp ult {self.typed(y)}, {width.name}")
@@ -177,6 +183,16 @@ class Translator:
             return Vector(self.emit(f"bitcast {half} {value} to {self.type(dtype)}"), dtype)
         if x.dtype.kind == dtype.kind == "f" and dtype != np.float16:
             return self.cast("fpext" if wider else "fptrunc", x, dtype)
+        if x.dtype.kind in "iub" and dtype.kind == "f" and dtype != np.float16:
+            return self.cast("sitofp" if x.dtype.kind == "i" else "uitofp", x, dtype)
+        if x.dtype.kind == "f" and dtype.kind in "iu":  # XLA saturates, and makes NaN 0.
+            name = f"llvm.fpto{'s' if dtype.kind == 'i' else 'u'}i.sat"
+            suffix = f"v{self.lanes}i{8 * dtype.itemsize}.v{self.lanes}f{8 * x.dtype.itemsize}"
+            function = f"{self.type(dtype)} @{name}.{suffix}"
+            self.declarations[f"declare {function}({self.type(x.dtype)})"] = None
+            return Vector(self.emit(f"call {function}({self.typed(x)})"), dtype)
+        if x.dtype == bool and dtype.kind in "iu":
+            return self.cast("zext", x, dtype)
         if x.dtype.kind in "iu" and dtype.kind in "iu":
             if dtype.itemsize == x.dtype.itemsize:
                 return Vector(x.name, dtype)

@@ -1,0 +1,46 @@
+"""The Euclidean norm as a reduction, right for every finite input whose norm is finite."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from adamw_jax._backends import Arrays
+
+NOT_MEASURED = -1.0
+"""`grad_norm` where nothing measures it. The field is there so that clipping keeps the layout."""
+NOT_FINITE = -2.0
+"""Stored for a norm that is not finite, so that a skipped step leaves no NaN in the state."""
+_SHRINK = 2.0**-80
+
+
+def squares(x: jax.Array) -> Arrays:
+    """A second sum, of shrunken values, serves where a finite number's square overflows."""
+    plain = shrunk = None
+    for part in (x.real, x.imag) if jnp.iscomplexobj(x) else (x,):
+        square = part * part
+        # The selection also keeps XLA from squaring a scalar first and shrinking it second.
+        small = jnp.where(square > 2.0**64, part * _SHRINK, 0)
+        plain = square if plain is None else plain + square
+        shrunk = small * small if shrunk is None else shrunk + small * small
+    assert plain is not None and shrunk is not None
+    return {"plain": plain, "shrunk": shrunk}
+
+
+def norm(sums: Arrays) -> jax.Array:
+    """From the totals of `squares`."""
+    overflowed = sums["plain"] == np.inf
+    squared = jnp.where(overflowed, sums["shrunk"], sums["plain"])
+    zero = squared == 0  # Where the root's slope would be infinite.
+    root = jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, squared)))
+    # The division goes last: XLA would copy a cheaper tail, sums and all, into each leaf's pass.
+    return root / jnp.where(overflowed, jnp.asarray(_SHRINK, root.dtype), 1)
+
+
+def to_stored(norm: jax.Array) -> jax.Array:
+    narrow = norm.astype(np.float32)
+    return jnp.where(jnp.isfinite(narrow), narrow, NOT_FINITE)
+
+
+def from_stored(stored: jax.Array) -> jax.Array:
+    """NaN for either mark, made without a NaN constant, at which `jax.debug_nans` would stop."""
+    return stored / (stored >= 0).astype(stored.dtype) * (stored >= 0).astype(stored.dtype)
