@@ -46,8 +46,8 @@ def wide(tree):
     return jax.tree.map(lambda x: np.asarray(x, np.float64), tree)
 
 
-def stock(tx, grads, state, params):
-    updates, state = tx.update(grads, state, params)
+def stock(tx, grads, state, params, **extra):
+    updates, state = tx.update(grads, state, params, **extra)
     return optax.apply_updates(params, updates), state
 
 

@@ -101,7 +101,9 @@ def _jitted(*operands: jax.Array, **params: Any) -> Any:
 
 def _eager(*operands: jax.Array, use: Use, **params: Any) -> Any:
     if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
-        return xla.run(*operands, **params)
+        with jax.debug_nans(False):  # A rule may compute a NaN, and then not select it.
+            results = xla.run(*operands, **params)
+        return [x.copy() for x in results]  # This is checked.
     return _jitted(*operands, use=use, **params)
 
 

@@ -8,13 +8,22 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from adamw_jax._engine import foreign, inputs, norms, outputs
+from adamw_jax._backends import typed_like
+from adamw_jax._dtypes import dtype_of, is_16_bit
+from adamw_jax._engine import checks, enclosing, foreign, grid, inputs, memory, norms, outputs
 from adamw_jax._engine.layers import ByLeaf, Layers
 from adamw_jax._engine.passes import Operands, needs_params
 from adamw_jax._engine.plan import Plan
 from adamw_jax._engine.runner import Runner
 from adamw_jax._engine.stage import Field, Phase, Scope, Stage
-from adamw_jax._engine.state import MARKER, NotStored, State, first_value, make_state
+from adamw_jax._engine.state import (
+    MARKER,
+    NotStored,
+    State,
+    first_value,
+    make_state,
+    rounds_weights,
+)
 from adamw_jax._leaves.shard_axes import shard_axes
 from adamw_jax._leaves.tree import PyTree, Tree, is_hole
 
@@ -67,6 +76,7 @@ class Chain:
     def init(self, params: PyTree) -> State:
         tree = Tree(params)
         plan = Plan(self.stages, tree)
+        checks.check_groups(plan, complete=self.whole and self.ends)
         trees = {f: [x if is_hole(x) else NotStored() for x in tree.leaves] for f in self.trees}
         for i in plan.trained:
             for field, shape in plan.arrays(i):
@@ -96,7 +106,11 @@ class Chain:
         hold: ByLeaf | None = None,
     ) -> tuple[PyTree, State]:
         """One step. Returns the updates, or with `apply` the new parameters, and the new state."""
+        homes = params, state
+        grads, state, params = memory.brought_in((grads, state, params))
         x, given, columns = self.open(grads, state, params)
+        rounds = apply or self._rounds_updates(x.plan)
+        x.gradients_are_raw = apply or not enclosing.gradient_was_widened()
         runner = Runner(x, state, extra, whole=self.whole)
         if veto is not None:
             runner.veto(veto)
@@ -105,18 +119,29 @@ class Chain:
         for member in self.order:
             if not isinstance(member, Stage):
                 runner.flush()
-                others.append(
-                    foreign.run(member, x, given, state.others[len(others)], params, extra)
-                )
-            elif member is not self.rounding or apply or self.ends:
+                old = state.others[len(others)]
+                others.append(foreign.run_member(member, x, given, old, params, extra))
+            elif rounds or member is not self.rounding:
                 runner.add(member)
         runner.flush(last=True, apply=apply)
         new = runner.finish() | {name: column.build() for name, column in columns.items()}
         if others:
             new["others"] = runner.unless_skipped(tuple(others), state.others)
+        tree, state = x.plan.tree, state._replace(**new)
         if apply:
-            return x.plan.tree.build(x.weights or ()), state._replace(**new)
-        return outputs.updates(x, given, keep_none=not self.ends), state._replace(**new)
+            return memory.sent_home((tree.build(x.weights or ()), state), homes)
+        for i, update in x.updates.items() if rounds else ():
+            update = typed_like(jnp.astype(update, x.update_dtype(i, given[i])), tree.leaves[i])
+            x.updates[i] = grid.mark_rounded(update) if is_16_bit(tree.dtypes[i]) else update
+        state = memory.sent_home(state, homes[1])
+        state.widened = not rounds and any(is_16_bit(dtype_of(g)) for g in x.gradients.values())
+        return outputs.updates(x, given, keep_none=not self.ends), state
+
+    def _rounds_updates(self, plan: Plan) -> bool:
+        checks.check_place(self.stages, plan, ends=self.ends)
+        if not (self.ends and plan.has_16_bit_weights and self.rounding.lands_on_the_grid()):
+            return self.ends
+        return checks.may_round(plan, asked=any(m is self.rounding for m in self.members))
 
     def open(
         self, grads: PyTree, state: State, params: PyTree
@@ -124,7 +149,7 @@ class Chain:
         """Checks a step's arguments. Returns its operands, all gradients, and the state's trees."""
         names = ("count", *self.trees, *(field.name for field in self._scalars), self._marker)
         inputs.check_fields(state, names + ("others",) * bool(self.others))
-        if params is None and self.ends and getattr(state, self._marker).dtype == np.int16:
+        if params is None and self.ends and rounds_weights(state):
             raise needs_params("the 16-bit weights")
         tree = Tree(grads if params is None else params)
         plan = Plan(self.stages, tree)

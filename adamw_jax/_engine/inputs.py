@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 
 from adamw_jax._dtypes import dtype_of
 from adamw_jax._engine.plan import Plan
@@ -14,9 +15,15 @@ _GRADIENTS = "Take the gradient of the very tree that you pass as params; use No
 _CONVERT = "Use the state from this optimizer's init, or convert_state(tx, state, params)."
 
 
+def aligned_gradients(params: Tree, grads: PyTree) -> list[Any]:
+    if isinstance(params.tree, optax.LookaheadParams) and not isinstance(grads, type(params.tree)):
+        grads = optax.LookaheadParams(grads, None)
+    return params.align(Tree(grads), "the gradients", _GRADIENTS)
+
+
 def gradients(plan: Plan, grads: PyTree) -> tuple[list[Any], dict[int, Any]]:
     """All gradients in the parameters' order, and those of the leaves that take this step."""
-    leaves = plan.tree.align(Tree(grads), "the gradients", _GRADIENTS)
+    leaves = aligned_gradients(plan.tree, grads)
     moving = {
         i: g
         for i in plan.trained

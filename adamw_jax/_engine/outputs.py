@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from adamw_jax._dtypes import dtype_of, is_inexact, wider
+from adamw_jax._dtypes import is_inexact
 from adamw_jax._engine.passes import Operands
 from adamw_jax._leaves.tree import PyTree, is_hole
 
@@ -29,7 +29,7 @@ def _at_rest(x: Operands, i: int, gradient: Any, keep_none: bool) -> Any:
     if gradient is None and (keep_none or is_setting):
         return None
     if is_inexact(dtype):  # Adding -0 changes nothing, not even a -0.
-        return jnp.full_like(leaf, -0.0, wider(dtype, dtype_of(gradient)))
+        return jnp.full_like(leaf, -0.0, x.update_dtype(i, gradient))
     if dtype is None or jnp.issubdtype(dtype, jax.dtypes.extended):
         return gradient
     return jnp.zeros(tree.shapes[i], bool if dtype == jax.dtypes.float0 else dtype)

@@ -32,6 +32,7 @@ class Operands:
         shard_axes: The mesh axes along which each leaf is a local piece.
         skip: Whether to skip the step.
         hold: For some leaves, whether to leave each layer as it is.
+        gradients_are_raw: False if their dtypes are no longer those that the caller gave.
         sums: What the rules have summed, for each stage and name.
     """
 
@@ -46,6 +47,12 @@ class Operands:
     skip: jax.Array | None = None
     hold: ByLeaf = dataclasses.field(default_factory=dict)
     sums: dict[Stage, dict[str, ByLeaf]] = dataclasses.field(default_factory=dict)
+    gradients_are_raw: bool = True
+
+    def update_dtype(self, i: int, gradient: Any) -> np.dtype:
+        """That of the gradient, if wider than the weight's: a `cond` may want zeros like it."""
+        dtype = self.plan.tree.dtypes[i]
+        return wider(dtype, dtype_of(gradient)) if self.gradients_are_raw else dtype
 
 
 class _Bound(NamedTuple):
@@ -111,8 +118,9 @@ def _batches(
         alike[tuple(column[i] for column in columns), types, x.shard_axes[i]].append(i)
     rules_of = functools.cache(lambda stage, *args: stage.rules(args[0], queue[stage], args[1]))
     key_of = _Keys(x.count)
-    for (settings, (dtype, _, gradient_dtype), _), members in alike.items():
-        dtypes = Dtypes(real_dtype(dtype), None if apply else wider(dtype, gradient_dtype))
+    for (settings, (dtype, _, _), _), members in alike.items():
+        update_dtype = x.update_dtype(members[0], x.gradients.get(members[0]))
+        dtypes = Dtypes(real_dtype(dtype), None if apply else update_dtype)
         rules = [
             _Bound(stage, rule)
             for stage, setting in zip(queue, settings, strict=True)

@@ -190,6 +190,16 @@ class Stage:
         """For each leaf, how many of its leading axes number its layers."""
         return [int(flag) for flag in in_stack(tree, self.stack)]
 
+    # Its place among other packages' transformations.
+
+    def needs_our_chain(self) -> str | None:
+        """What the stage does that it could not do in an `optax.chain`, as a sentence's start."""
+        return None
+
+    def lands_on_the_grid(self) -> bool:
+        """Whether its updates are whole steps of a 16-bit grid, so that nothing may scale them."""
+        return False
+
     # One step, in this order.
 
     def reductions(self) -> Sequence[Reduction]:

@@ -15,8 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from adamw_jax._engine.memory import brought_in
 from adamw_jax._engine.stage import Field, Scope
-from adamw_jax._leaves.tree import PyTree
+from adamw_jax._leaves.tree import PyTree, unboxed
 
 MARKER = "format_v1"
 """The start of the marker field's name. The moments' format, if there are any, completes it."""
@@ -25,7 +26,8 @@ MARKER = "format_v1"
 class State(tuple[Any, ...]):
     """The base of every state type. The manual's page on checkpoints lists the fields."""
 
-    __slots__ = ()
+    widened = False
+    """Set on the state that an `update` returns with float32 updates for 16-bit gradients."""
 
     if TYPE_CHECKING:
         _fields: tuple[str, ...]
@@ -64,9 +66,24 @@ def make_state(fields: Mapping[str, Any]) -> State:
 @functools.cache
 def _state_type(fields: tuple[str, ...]) -> Any:
     base = collections.namedtuple("State", fields)  # type: ignore[misc]
-    cls = type("State", (base, State), {"__slots__": (), "__module__": __name__})
-    name = f"adamw_jax.State({','.join(fields)})"
-    return jax.export.register_namedtuple_serialization(cls, serialized_name=name)
+    name = f"State({','.join(fields)})"
+    body = {"__module__": __name__, "__qualname__": name}
+    cls = type("State", (base, State), body)
+    return jax.export.register_namedtuple_serialization(cls, serialized_name=f"adamw_jax.{name}")
+
+
+def __getattr__(name: str) -> Any:
+    """Pickle looks a state's type up by its name, perhaps in a process that has not yet made it."""
+    if not name.startswith("State("):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    with _LOCK:
+        return _state_type(tuple(name.removeprefix("State(").removesuffix(")").split(",")))
+
+
+def rounds_weights(state: State) -> bool:
+    """Whether `init` saw 16-bit weights to train."""
+    marker = next(field for field in state._fields if field.startswith(MARKER))
+    return unboxed(getattr(state, marker)).dtype == np.int16
 
 
 def find_states(tree: PyTree) -> list[State]:
@@ -77,6 +94,8 @@ def find_states(tree: PyTree) -> list[State]:
 
 
 def first_value(field: Field, shape: tuple[int, ...], weight: Any = None) -> jax.Array:
+    if isinstance(weight, jax.core.Tracer) or callable(field.start):
+        weight = brought_in(weight)
     if callable(field.start):
         return jnp.array(field.start(weight, weight), field.dtype)
     if field.scope is not Scope.ELEMENT:

@@ -1,6 +1,7 @@
 """Parameter groups: hyperparameters that differ for some leaves."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -46,6 +47,17 @@ class Group:
                 checks.check_precise(name, getattr(self, name), below)
         if self.moments is not None:
             checks.check_choice("moments", self.moments, MOMENTS)
+
+    @property
+    def is_optional(self) -> bool:
+        return isinstance(self.selector, Selector) and self.selector.optional
+
+    @functools.cached_property
+    def overrides(self) -> set[str]:
+        """The names of the settings that this group gives."""
+        names = ("weight_decay", "b1", "b2", "eps", "moments")
+        given = {name for name in names if getattr(self, name) is not None}
+        return given if checks.known(self.lr_scale) == 1 else given | {"lr_scale"}
 
 
 def as_groups(groups: Iterable[Group]) -> tuple[Group, ...]:

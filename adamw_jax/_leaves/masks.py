@@ -19,7 +19,9 @@ def as_selector(mask: Mask, *, injected: bool) -> Selector:
     if isinstance(mask, Selector):
         return mask
     if mask is None:
-        return Selector("None", lambda tree: [True] * len(tree.leaves))
+        return Selector("None", lambda tree: [True] * len(tree.leaves), optional=True)
+    if isinstance(mask, type) or (callable(mask) and type(mask).__module__.startswith("flax.")):
+        return select(mask)  # Which refuses it.
     if isinstance(mask, str | re.Pattern):
         raise TypeError(f"mask={mask!r}: to choose leaves by name, use mask=select({mask!r}).")
     if injected and isinstance(mask, bool | np.bool_ | jax.Array):
@@ -30,7 +32,7 @@ def as_selector(mask: Mask, *, injected: bool) -> Selector:
         )
     leaves = jax.tree.leaves(mask)  # An Equinox model of bools is callable too.
     if not (callable(mask) and leaves and all(map(callable, leaves))):
-        return Selector("mask tree", lambda tree: _spread(mask, tree))
+        return Selector("mask tree", lambda tree: _spread(mask, tree), optional=True)
     if _required_arguments(mask) == 2:
         return select(mask)
 
@@ -44,7 +46,7 @@ def as_selector(mask: Mask, *, injected: bool) -> Selector:
             )
         return _spread(result, tree)
 
-    return Selector("mask function", resolve)
+    return Selector("mask function", resolve, optional=True)
 
 
 def _required_arguments(function: Callable[..., Any]) -> int:

@@ -19,10 +19,14 @@ class Selector:
     """A set of leaves. Combine with `&`, `|` and `~`.
 
     It is not callable, or `optax.inject_hyperparams` would take it for a schedule.
+    An `optional` one may select nothing.
     """
 
-    def __init__(self, text: str, resolve: Callable[[Tree], list[bool]]) -> None:
+    def __init__(
+        self, text: str, resolve: Callable[[Tree], list[bool]], *, optional: bool = False
+    ) -> None:
         self._text = text
+        self.optional = optional
         self.resolve = resolve
 
     def tree(self, params: PyTree) -> PyTree:
@@ -38,7 +42,11 @@ class Selector:
         return self._combine("|", operator.or_, other)
 
     def __invert__(self) -> "Selector":
-        return Selector(f"~{self}", lambda tree: [not flag for flag in self.resolve(tree)])
+        return Selector(
+            f"~{self}",
+            lambda tree: [not flag for flag in self.resolve(tree)],
+            optional=self.optional,
+        )
 
     def __bool__(self) -> bool:
         raise TypeError(
@@ -55,6 +63,7 @@ class Selector:
         return Selector(
             f"({self} {symbol} {other})",
             lambda tree: list(map(op, self.resolve(tree), other.resolve(tree))),
+            optional=self.optional or other.optional,
         )
 
 
@@ -65,8 +74,15 @@ def select(*patterns: Pattern, optional: bool = False) -> Selector:
         patterns: Each is tried on a leaf's `/`-joined path. A string is a glob over the whole
             path, in which `*` crosses `/`. A compiled regex is searched for. A predicate is
             called as `(path, leaf)`, and may read the leaf's shape and dtype.
-        optional: Allow a glob or regex that matches nothing, which is otherwise an error.
+        optional: Allow a glob, a regex, a group or a mask that selects nothing.
     """
+    for pattern in patterns:
+        if isinstance(pattern, type) or type(pattern).__module__.startswith("flax."):
+            raise TypeError(
+                f"{pattern!r} is a type or an NNX filter, but an optimizer's update sees bare "
+                "arrays. Select by path, as select('*lora_*') does, or give the filter to "
+                "nnx.Optimizer's wrt."
+            )
     if not patterns or not all(isinstance(p, str | re.Pattern) or callable(p) for p in patterns):
         raise TypeError(
             f"select{patterns!r}: pass one or more globs, compiled regexes or (path, leaf) "
@@ -77,7 +93,7 @@ def select(*patterns: Pattern, optional: bool = False) -> Selector:
         return list(map(any, zip(*(_match(p, tree, optional) for p in patterns), strict=True)))
 
     texts = (getattr(p, "__name__", None) or repr(p) for p in patterns)
-    return Selector(f"select({', '.join(texts)})", resolve)
+    return Selector(f"select({', '.join(texts)})", resolve, optional=optional)
 
 
 def _match(pattern: Pattern, tree: Tree, optional: bool) -> list[bool]:

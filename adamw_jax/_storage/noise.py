@@ -64,6 +64,11 @@ def stirred(bits: jax.Array, x: jax.Array) -> jax.Array:
     return bits + (to_bits(jax.lax.stop_gradient(x)) >> 12) * np.uint32(0x99E3779B)
 
 
+def evenly_spread(counter: jax.Array, name: str) -> jax.Array:
+    """Bits for one number. Over any run of steps they cover their range as evenly as can be."""
+    return counter.astype(np.uint32) * _GOLDEN + np.uint32(leaf_tag(name))
+
+
 def _mix(x: jax.Array) -> jax.Array:
     """MurmurHash3's finaliser."""
     x = (x ^ x >> 16) * _MIX_1

@@ -1,14 +1,17 @@
 """The values of a state that are worth logging."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from adamw_jax._engine import norms
+from adamw_jax._engine.memory import brought_in
 from adamw_jax._engine.stage import Field, Scope, Stage
-from adamw_jax._engine.state import MARKER, State, find_states
+from adamw_jax._engine.state import MARKER, State, find_states, make_state
 from adamw_jax._leaves.tree import PyTree, Tree, unboxed
 
 
@@ -20,6 +23,7 @@ def metrics(state: PyTree) -> dict[str, Any]:
     left out; under `jit`, where keys cannot depend on values, it is NaN. Other transforms add the
     entries that their docstrings name.
     """
+    state = _typed(state)
     states = find_states(state)
     if not states:
         raise TypeError(f"This {type(state).__name__} holds no state of an adamw_jax transform.")
@@ -27,14 +31,15 @@ def metrics(state: PyTree) -> dict[str, Any]:
     states.sort(key=lambda node: MARKER in node._fields)
 
     def scalars(name: str) -> list[Any]:
-        return [unboxed(getattr(node, name)) for node in states if name in node._fields]
+        found = [unboxed(getattr(node, name)) for node in states if name in node._fields]
+        return brought_in(found)
 
     def values(field: Field) -> list[Any]:
         """A field for leaves comes as a dict by path."""
         if field.scope is Scope.TREE:
             return scalars(field.name)
         trees = [Tree(getattr(node, field.name)) for node in states if field.name in node._fields]
-        return [{tree.names[i]: tree.leaves[i] for i in tree.floats} for tree in trees]
+        return brought_in([{t.names[i]: t.leaves[i] for i in t.floats} for t in trees])
 
     found = {"step": scalars("count")[0]}
     norm = _grad_norm(state)
@@ -49,6 +54,17 @@ def metrics(state: PyTree) -> dict[str, Any]:
     return found
 
 
+def _typed(tree: PyTree) -> PyTree:
+    """Rebuilds the states in nested mappings, such as `nnx.state(optimizer)` makes of them."""
+    if not isinstance(tree, Mapping):
+        return tree
+    is_state = any(str(key).startswith(MARKER) for key in tree)
+    children = {key: _typed(value) for key, value in tree.items()}
+    if "inner_state" in children and len(children) == 1:
+        return optax.MaskedState(**children)
+    return make_state(children) if is_state else children
+
+
 def _may_be(condition: jax.Array) -> bool:
     return isinstance(condition, jax.core.Tracer) or bool(jnp.any(condition))
 
@@ -56,12 +72,21 @@ def _may_be(condition: jax.Array) -> bool:
 def _grad_norm(state: PyTree) -> jax.Array | None:
     """As it is stored. Of optimizers in a row, the first that measures the norm has it."""
     if isinstance(state, State):
-        own = unboxed(state.grad_norm) if "grad_norm" in state._fields else None
+        own = brought_in(unboxed(state.grad_norm)) if "grad_norm" in state._fields else None
         parts = [own, _grad_norm(getattr(state, "others", ()))]
     else:
         children = jax.tree.leaves(state, is_leaf=lambda node: node is not state)
-        parts = [_grad_norm(child) for child in children if child is not state]
+        masked = [_grad_norm(c) for c in children if isinstance(c, optax.MaskedState)]
+        rest = (c for c in children if c is not state and not isinstance(c, optax.MaskedState))
+        shares = [norm for norm in masked if norm is not None]
+        parts = [*map(_grad_norm, rest), functools.reduce(_together, shares) if shares else None]
     found = [part for part in parts if part is not None]
     if not found:
         return None
     return functools.reduce(lambda a, b: jnp.where(a == norms.NOT_MEASURED, b, a), found)
+
+
+def _together(a: jax.Array, b: jax.Array) -> jax.Array:
+    """The norm over the leaves of two masked optimizers, as under `optax.partition`."""
+    low, high = jnp.minimum(a, b), jnp.maximum(a, b)
+    return jnp.select([low == norms.NOT_FINITE, low < 0], [low, high], jnp.hypot(a, b))

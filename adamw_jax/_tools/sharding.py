@@ -9,6 +9,7 @@ import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from adamw_jax._dtypes import is_inexact
+from adamw_jax._engine.memory import brought_in
 from adamw_jax._leaves.tree import PyTree, Tree, is_hole
 from adamw_jax._tools.inspection import owners
 
@@ -25,7 +26,7 @@ def state_shardings(
         zero_axis: Also split each leaf's state over this mesh axis (ZeRO-1), along its longest
             dimension that divides evenly. A leaf that has none is not split further.
     """
-    tree, state = Tree(params), Tree(jax.eval_shape(tx.init, params))
+    tree, state = Tree(params), Tree(jax.eval_shape(lambda p: tx.init(brought_in(p)), params))
     shardings = [getattr(leaf, "sharding", None) for leaf in tree.leaves]
     mesh = next((s.mesh for s in shardings if isinstance(s, NamedSharding)), None)
     axes = _as_tuple(zero_axis)
@@ -56,14 +57,23 @@ def init_sharded(
     arrays = {i: x for i, x in enumerate(tree.leaves) if not isinstance(x, jax.ShapeDtypeStruct)}
 
     def stand_in(x: jax.ShapeDtypeStruct) -> jax.Array:
-        """NaN, so that a transformation that keeps a copy of the weights cannot pass for right."""
+        """NaN, so that a transformation that starts from the weights' values shows itself."""
         return jnp.full(x.shape, jnp.nan if is_inexact(x.dtype) else 0, x.dtype)
 
-    def init(arrays: dict[int, Any]) -> PyTree:
+    def init(arrays: dict[int, Any]) -> tuple[PyTree, dict[str, jax.Array]]:
         filled = (arrays[i] if i in arrays else stand_in(x) for i, x in enumerate(tree.leaves))
-        return tx.init(tree.build(filled))
+        state = Tree(tx.init(brought_in(tree.build(filled))))
+        parents = owners(state, tree)
+        unknown = [i for i in state.floats if parents[i] is not None and parents[i] not in arrays]
+        return state.tree, {state.label(i): jnp.isnan(state.leaves[i]).any() for i in unknown}
 
-    return jax.jit(init, out_shardings=shardings)(arrays)
+    state, spoilt = jax.jit(init, out_shardings=(shardings, None))(arrays)
+    for label in (label for label, flag in jax.device_get(spoilt).items() if flag):
+        raise ValueError(
+            f"The state's {label} starts from the weights' values, but params holds only their "
+            "shapes. Pass the weights themselves."
+        )
+    return state
 
 
 def _as_tuple(axes: Axes | None) -> tuple[str, ...]:

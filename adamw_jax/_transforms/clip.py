@@ -59,6 +59,11 @@ class Clip(Stage):
     def settings(self, tree: Tree, groups: Sequence[Group | None]) -> list[bool | None]:
         return [None if self.max_norm is None else True] * len(groups)
 
+    def needs_our_chain(self) -> str | None:
+        if not self.skip_nonfinite:
+            return None
+        return "clip_by_global_norm(skip_nonfinite=True) must hold back the other members"
+
     def reductions(self) -> list[Reduction]:
         return [Reduction(norms.squares, Scope.TREE)]
 

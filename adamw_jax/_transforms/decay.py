@@ -53,6 +53,12 @@ class Decay(Stage):
         if not tree.floats:
             return [None] * len(groups)
         allowed = self.mask.resolve(tree)
+        may_be_empty = self.mask is matrices or self.mask.optional or tree.is_partial
+        if not (any(allowed) or may_be_empty or is_zero(self.weight_decay)):
+            raise ValueError(
+                f"mask={self.mask} selects no leaf, so weight_decay={self.weight_decay} would do "
+                "nothing. Widen it, pass weight_decay=0, or pass optional=True to select()."
+            )
         for group in self.groups:
             if group.weight_decay is None or is_zero(group.weight_decay) or group.frozen:
                 continue

@@ -101,5 +101,8 @@ class Rounding(Stage):
     def settings(self, tree: Tree, groups: Sequence[Group | None]) -> list[bool | None]:
         return [True if is_16_bit(dtype) else None for dtype in tree.dtypes]
 
+    def lands_on_the_grid(self) -> bool:
+        return self.rounding != "nearest"
+
     def rules(self, setting: bool, step: Step, dtypes: Dtypes) -> list[Rule]:
         return [Rule(_RULES[self.rounding], {}, {"update_dtype": dtypes.update}, self.seed)]
