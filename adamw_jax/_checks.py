@@ -28,8 +28,8 @@ def check_range(
     numeric = isinstance(value, int | float | np.number | np.ndarray | jax.Array)
     if not numeric or isinstance(value, bool) or jnp.iscomplexobj(value):
         raise TypeError(f"{name}={value!r}: it must be a real number.")
-    if scalar and np.ndim(value):
-        raise ValueError(f"{name} has shape {np.shape(value)}: it must be a scalar.")
+    if scalar:
+        check_scalar(name, value)
     if isinstance(value, jax.core.Tracer):
         return
     array = np.asarray(value, np.float64)
@@ -69,3 +69,29 @@ def check_seed(seed: Any) -> None:
 def is_zero(value: Any) -> bool:
     """Whether `value` is a zero that no later step can change, as an injected array's may."""
     return not isinstance(value, jax.Array) and known(value) == 0
+
+
+def check_positive(name: str, value: Any) -> None:
+    check_range(name, value)
+    if known(value) == 0:
+        raise ValueError(f"{name}={value}: it must be over 0.")
+
+
+def check_count(name: str, value: Any, least: int, *, static: bool = False) -> None:
+    """A `static` count decides the state's shape, so it cannot be traced."""
+    kinds = int | np.integer if static else int | np.integer | np.ndarray | jax.Array
+    is_integer = isinstance(value, kinds) and jnp.issubdtype(jnp.result_type(value), jnp.integer)
+    if not is_integer or np.ndim(value):
+        hint = f" Under optax.inject_hyperparams, pass static_args={name!r}." * static
+        raise TypeError(f"{name}={value!r}: it must be an integer.{hint}")
+    if (number := known(value)) is not None and number < least:
+        raise ValueError(f"{name}={value}: it must be at least {least}.")
+
+
+def check_dtype(name: str, value: Any, choices: Collection[str]) -> None:
+    check_choice(name, "None" if value is None else jnp.dtype(value).name, choices)
+
+
+def check_scalar(name: str, value: Any) -> None:
+    if np.ndim(value):
+        raise ValueError(f"{name} has shape {np.shape(value)}: it must be a scalar.")

@@ -39,3 +39,9 @@ def wider(a: np.dtype, b: Any) -> np.dtype:
     if a == b or not is_inexact(b) or b.itemsize < 2:
         return a
     return np.promote_types(working_dtype(a), working_dtype(b))
+
+
+def storage_dtype(asked: Any, leaf_dtype: np.dtype) -> np.dtype:
+    """For a copy of a leaf. float32 means full precision, and 16 bits hold no complex number."""
+    narrow = is_16_bit(jnp.dtype(asked)) and leaf_dtype.kind != "c"
+    return jnp.dtype(asked) if narrow else working_dtype(leaf_dtype)

@@ -63,6 +63,9 @@ class Chain:
                 Field(n, Scope.TREE, np.int32) for n in ("skipped", "skipped_in_a_row")
             ]
         self._marker = "_".join(filter(None, [MARKER, *(s.format_name() for s in self.stages)]))
+        names = ["count", *self.trees, *(field.name for field in self._scalars), self._marker]
+        self.fields = (*names, "others") if self.others else tuple(names)
+        self.specs = next((stage.specs for stage in self.stages if stage.specs is not None), None)
 
     def transformation(self) -> optax.GradientTransformationExtraArgs:
         return optax.GradientTransformationExtraArgs(self.init, self.update)
@@ -147,8 +150,7 @@ class Chain:
         self, grads: PyTree, state: State, params: PyTree
     ) -> tuple[Operands, list[Any], dict[str, inputs.Column]]:
         """Checks a step's arguments. Returns its operands, all gradients, and the state's trees."""
-        names = ("count", *self.trees, *(field.name for field in self._scalars), self._marker)
-        inputs.check_fields(state, names + ("others",) * bool(self.others))
+        inputs.check_fields(state, self.fields)
         if params is None and self.ends and rounds_weights(state):
             raise needs_params("the 16-bit weights")
         tree = Tree(grads if params is None else params)
@@ -159,7 +161,6 @@ class Chain:
         stored = {name: column.leaves for name, column in columns.items()}
         for i in moving:
             inputs.check_slots(plan, i, stored)
-        specs = next((stage.specs for stage in self.stages if stage.specs is not None), None)
         x = Operands(
             plan,
             Layers(tree),
@@ -168,7 +169,7 @@ class Chain:
             updates=dict(moving),
             weights=None if params is None else list(tree.leaves),
             stored=stored,
-            shard_axes=shard_axes(tree, specs),
+            shard_axes=shard_axes(tree, self.specs),
         )
         return x, given, columns
 

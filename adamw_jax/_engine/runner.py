@@ -15,6 +15,7 @@ from adamw_jax._engine.layers import ByLeaf, leading
 from adamw_jax._engine.passes import Operands
 from adamw_jax._engine.stage import Field, Phase, Reduction, Scope, Stage, Step
 from adamw_jax._engine.state import State
+from adamw_jax._leaves.tree import is_hole
 
 MAX_SKIPS_IN_A_ROW = 100
 """After these a NaN is let through, so that a dead run shows in its loss instead of idling."""
@@ -45,11 +46,11 @@ class Runner:
             for name, value in prepared.scalars.items()
         }
         self._steps[stage] = step
-        self._write(stage, prepared.state)
         if prepared.veto is not None:
             self.veto(prepared.veto)
         if prepared.hold is not None:
             self.hold(self._split(stage, prepared.hold))
+        self._write(stage, prepared.state)
         if type(stage).rules is not Stage.rules:
             self._queue[stage] = step
 
@@ -84,6 +85,11 @@ class Runner:
             members, axes = self._members(stage), x.plan.layer_axes[stage]
             joined = {name: x.layers.join(values, members, axes) for name, values in sums.items()}
             self._write(stage, stage.record(self._steps[stage], joined))
+        resting = set(x.plan.trained) - set(x.updates)
+        for field in (field for stage in x.plan.stages for field in stage.fields()):
+            for i in resting:
+                if field.at_rest is not None and not is_hole(old := x.stored[field.name][i]):
+                    x.stored[field.name][i] = jnp.full_like(old, field.at_rest)
         new = {"count": self.unless_skipped(optax.safe_increment(x.count), x.count)}
         for field, value in self._written.items():
             old = getattr(state, field.name)

@@ -20,15 +20,16 @@ class Group:
 
     Attributes:
         selector: A selector, or one argument for `select`.
-        lr_scale: Multiplies the learning rate, and with it the decay. An array is aligned with
-            each leaf's leading axes, so shape `(layers,)` gives scanned layers a rate each.
+        lr_scale: Multiplies the learning rate, and with it the decay. It may be a schedule, or an
+            array, which is aligned with each leaf's leading axes: shape `(layers,)` gives scanned
+            layers a rate each.
         weight_decay: Replaces the optimizer's decay, on the leaves that `mask` lets decay.
         frozen: The leaves never change, have no state, and are left out of the gradient norm.
     """
 
     selector: Selector | Pattern
     _: dataclasses.KW_ONLY
-    lr_scale: Number = 1.0
+    lr_scale: NumberOrSchedule = 1.0
     weight_decay: NumberOrSchedule | None = None
     b1: Number | None = None
     b2: Number | None = None
@@ -39,7 +40,8 @@ class Group:
     def __post_init__(self) -> None:
         if not isinstance(self.selector, Selector):
             object.__setattr__(self, "selector", select(self.selector))
-        checks.check_range("lr_scale", self.lr_scale, scalar=False)
+        if not callable(self.lr_scale):
+            checks.check_range("lr_scale", self.lr_scale, scalar=False)
         if self.weight_decay is not None:
             checks.check_rate("weight_decay", self.weight_decay)
         for name, below in (("b1", 1), ("b2", 1), ("eps", float("inf"))):

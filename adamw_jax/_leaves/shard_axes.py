@@ -29,3 +29,9 @@ def shard_axes(tree: Tree, specs: PyTree) -> list[tuple[str, ...]]:
             )
         axes[i] = tuple(axis for axis in mesh.manual_axes if axis in named)
     return axes
+
+
+def replica_mean(x: jax.Array) -> jax.Array:
+    """The mean over the devices of a `pmap` or a `shard_map`, so that all decide alike."""
+    axes = jax.sharding.get_abstract_mesh().manual_axes
+    return jax.lax.pmean(x, axes) if axes else x

@@ -129,3 +129,12 @@ def nearest(name: str, names: Sequence[str]) -> str:
     """A sentence that lists the names most like `name`."""
     close = difflib.get_close_matches(name, names, n=3, cutoff=0)
     return f" The nearest paths are {', '.join(map(repr, close))}." if close else ""
+
+
+def merged(a: PyTree, b: PyTree) -> PyTree:
+    """`a`, with its holes filled from `b`."""
+    if is_hole(a) or is_hole(b):
+        return b if is_hole(a) else a
+    if jax.tree_util.all_leaves([a]):
+        return a
+    return jax.tree.map(merged, a, b, is_leaf=lambda x: x is not a)

@@ -26,6 +26,8 @@ class Quantity(enum.IntEnum):
     MU = 0x846CA68B
     NU = 0x2C1B3C6D
     NU_MAX = 0x297A2D39
+    AVERAGE = 0x21F0AAAD
+    MEAN = 0x735A2D97
 
 
 Noise = Callable[[Quantity], jax.Array]

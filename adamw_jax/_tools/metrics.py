@@ -27,8 +27,8 @@ def metrics(state: PyTree) -> dict[str, Any]:
     states = find_states(state)
     if not states:
         raise TypeError(f"This {type(state).__name__} holds no state of an adamw_jax transform.")
-    # A chain around a wrapped Adam has a count and a norm of its own, which say less.
-    states.sort(key=lambda node: MARKER in node._fields)
+    # A chain or an accumulator around an optimizer has a count of its own, which says less.
+    states.sort(key=lambda node: (MARKER in node._fields, "skipped" not in node._fields))
 
     def scalars(name: str) -> list[Any]:
         found = [unboxed(getattr(node, name)) for node in states if name in node._fields]

@@ -6,8 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from adamw_jax import _checks as checks
 from adamw_jax._dtypes import is_inexact
 from adamw_jax._engine.memory import brought_in
 from adamw_jax._leaves.tree import PyTree, Tree, is_hole
@@ -17,7 +18,11 @@ Axes = str | tuple[str, ...]
 
 
 def state_shardings(
-    tx: optax.GradientTransformation, params: PyTree, *, zero_axis: Axes | None = None
+    tx: optax.GradientTransformation,
+    params: PyTree,
+    *,
+    zero_axis: Axes | None = None,
+    memory_kind: str | None = None,
 ) -> PyTree:
     """A sharding for each leaf of `tx.init(params)`: its parameter's, or else replicated.
 
@@ -25,7 +30,11 @@ def state_shardings(
         params: Arrays, or `jax.ShapeDtypeStruct`s with shardings.
         zero_axis: Also split each leaf's state over this mesh axis (ZeRO-1), along its longest
             dimension that divides evenly. A leaf that has none is not split further.
+        memory_kind: "pinned_host" keeps the state in the host's memory. A step brings each leaf
+            in, and puts it back.
     """
+    if memory_kind is not None:
+        checks.check_choice("memory_kind", memory_kind, ("device", "pinned_host"))
     tree, state = Tree(params), Tree(jax.eval_shape(lambda p: tx.init(brought_in(p)), params))
     shardings = [getattr(leaf, "sharding", None) for leaf in tree.leaves]
     mesh = next((s.mesh for s in shardings if isinstance(s, NamedSharding)), None)
@@ -44,15 +53,28 @@ def state_shardings(
         base = own if isinstance(own, NamedSharding) else NamedSharding(mesh, PartitionSpec())
         return _split(base, tree.shapes[owner], axes) if axes and owner is not None else base
 
+    def placed(owner: int | None) -> Any:
+        found = sharding(owner)
+        if memory_kind is None:
+            return found
+        if not isinstance(found, NamedSharding):  # JAX's types show the memory only on a mesh.
+            devices = list(found.device_set) if found else jax.devices()[:1]
+            found = NamedSharding(Mesh(devices, "device"), PartitionSpec())
+        return found.with_memory_kind(memory_kind)
+
     pairs = zip(state.leaves, owners(state, tree), strict=True)
-    return state.build(leaf if is_hole(leaf) else sharding(owner) for leaf, owner in pairs)
+    return state.build(leaf if is_hole(leaf) else placed(owner) for leaf, owner in pairs)
 
 
 def init_sharded(
-    tx: optax.GradientTransformation, params: PyTree, *, zero_axis: Axes | None = None
+    tx: optax.GradientTransformation,
+    params: PyTree,
+    *,
+    zero_axis: Axes | None = None,
+    memory_kind: str | None = None,
 ) -> PyTree:
     """`tx.init(params)`, born with `state_shardings`, so never whole on one device."""
-    shardings = state_shardings(tx, params, zero_axis=zero_axis)
+    shardings = state_shardings(tx, params, zero_axis=zero_axis, memory_kind=memory_kind)
     tree = Tree(params)
     arrays = {i: x for i, x in enumerate(tree.leaves) if not isinstance(x, jax.ShapeDtypeStruct)}
 

@@ -10,6 +10,7 @@ from adamw_jax._engine import foreign, inputs, memory
 from adamw_jax._engine.chain import Chain
 from adamw_jax._leaves.tree import PyTree, Tree, is_hole
 from adamw_jax._training import programs
+from adamw_jax._training.accumulate import Accumulator
 from adamw_jax._training.programs import Mixed
 
 
@@ -66,7 +67,7 @@ def advance(
 ) -> tuple[PyTree, Any]:
     """`step`, while tracing."""
     owner = getattr(tx.update, "__self__", None)
-    if isinstance(owner, Chain):
+    if isinstance(owner, Chain | Accumulator):
         return owner.advance(grads, state, params, extra, apply=True)
     homes = params, state
     grads, state, params = memory.brought_in((grads, state, params))

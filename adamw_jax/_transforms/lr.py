@@ -71,7 +71,7 @@ class LearningRate(Stage):
         axes = [0] * len(settings)
         for i in tree.floats:
             (group,) = settings[i]
-            if group is not None and not group.frozen and np.ndim(group.lr_scale):
+            if group is not None and not group.frozen and not callable(group.lr_scale):
                 axes[i] = _layer_axes(np.shape(group.lr_scale), tree, i)
         return axes
 
