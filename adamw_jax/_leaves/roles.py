@@ -6,9 +6,11 @@ name, its siblings and its module, then by the stack that it is in, and last by 
 """
 
 import collections
+import contextlib
+import contextvars
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import optax
@@ -30,6 +32,8 @@ _TABLE = re.compile(r"(pos|tok)?emb(s|ed|eds|edder|eddings?)?|wte|wpe|table")
 _WEIGHT = re.compile(r"w|weights?|kernels?")
 _W = re.compile(r"w[a-z]{0,3}")  # The first word of `w1`, `W_mean` or `wkv_b`.
 _SHORT = re.compile(r"[bg][a-z]?")  # `b`, `b1`, `b_q`, `bo`, `g`: a vector only beside a weight.
+
+_contrary = contextvars.ContextVar("contrary", default=False)
 
 
 class Role(NamedTuple):
@@ -63,7 +67,20 @@ def roles(tree: Tree) -> dict[int, Role]:
     found = _roles(
         tuple((names[i], tree.shapes[i]) for i in tree.floats), tuple(names[i] for i in hidden)
     )
+    if _contrary.get():
+        other = Role("matrix", guessed=True), Role("vector", guessed=True)
+        found = [other[role.kind != "vector"] if role.guessed else role for role in found]
     return dict(zip(tree.floats, found, strict=True))
+
+
+@contextlib.contextmanager
+def guessing_otherwise() -> Iterator[None]:
+    """Turns each guess round, so that `summary` can see which decisions rest on one."""
+    token = _contrary.set(True)
+    try:
+        yield
+    finally:
+        _contrary.reset(token)
 
 
 @functools.lru_cache(maxsize=16)

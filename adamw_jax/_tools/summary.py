@@ -4,7 +4,7 @@ import collections
 import html
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from tabulate import tabulate
 from adamw_jax._checks import known
 from adamw_jax._dtypes import is_inexact
 from adamw_jax._engine.plan import recording_plans
+from adamw_jax._leaves.roles import guessing_otherwise, roles
 from adamw_jax._leaves.tree import PyTree, Tree
 from adamw_jax._tools.inspection import Treatment, owners, treatments
 
@@ -35,11 +36,11 @@ class Summary(str):
 def summary(tx: optax.GradientTransformation, params: PyTree) -> Summary:
     """Lists each leaf's decay, group and state bytes, with repeated layers folded, and totals.
 
+    A decision is marked as a guess if it rests on a role that the leaf's name and shape leave open.
     It allocates nothing, and `params` may be `jax.ShapeDtypeStruct`s.
     """
-    with recording_plans() as plans:
-        state = Tree(jax.eval_shape(lambda p: tx.init(p), params))  # A new function is not cached.
-    tree, treated = Tree(params), treatments(plans)
+    tree, (state, treated) = Tree(params), _inspect(tx, params)
+    guesses = _guesses(tx, tree, treated)
     state_bytes: collections.Counter[int | None] = collections.Counter()
     for owner, dtype, shape in zip(owners(state, tree), state.dtypes, state.shapes, strict=True):
         state_bytes[owner] += 0 if dtype is None else math.prod(shape) * dtype.itemsize
@@ -58,7 +59,7 @@ def summary(tx: optax.GradientTransformation, params: PyTree) -> Summary:
             cells = (
                 str(shape),
                 str(dtype),
-                decay,
+                f"{decay} (guess)" if name in guesses else decay,
                 str(t.group.selector) if t.group else "",
                 moments,
                 ", ".join(dict.fromkeys(t.notes)) if t.trained else "",
@@ -75,12 +76,39 @@ def summary(tx: optax.GradientTransformation, params: PyTree) -> Summary:
         f"{totals['all']:,} parameters: {counts}.\n"
         f"State: {total:,} bytes, {total / max(totals['all'], 1):.2f} a parameter."
     )
+    if guesses:
+        footer += "\n(guess): the name and shape do not settle whether the leaf is a matrix."
 
     used = [j for j in range(len(_HEADERS)) if any(row[j] != "" for row in rows)]
     table = {_HEADERS[j]: [row[j] for row in rows] for j in used}
     result = Summary(f"{tabulate(table, 'keys', intfmt=',')}\n{footer}")
     result.html = f"{tabulate(table, 'keys', 'html', intfmt=',')}<pre>{html.escape(footer)}</pre>"
     return result
+
+
+def _inspect(tx: optax.GradientTransformation, params: PyTree) -> tuple[Tree, dict[str, Treatment]]:
+    with recording_plans() as plans:
+        state = jax.eval_shape(lambda p: tx.init(p), params)  # A new function is not cached.
+    return Tree(state), treatments(plans)
+
+
+def _guesses(
+    tx: optax.GradientTransformation, tree: Tree, treated: Mapping[str, Treatment]
+) -> set[str]:
+    """The leaves that would be treated differently had their roles been guessed the other way."""
+    unsure = {tree.names[i] for i, role in roles(tree).items() if role.guessed}
+    if not unsure:
+        return unsure
+    try:
+        with guessing_otherwise():
+            _, otherwise = _inspect(tx, tree.tree)
+    except ValueError:  # A selector would then find nothing, so much rests on the guesses.
+        return unsure
+
+    def outcome(t: Treatment | None) -> object:
+        return t and (_decay(t), t.group and str(t.group.selector))
+
+    return {name for name in unsure if outcome(treated.get(name)) != outcome(otherwise.get(name))}
 
 
 def _decay(t: Treatment) -> str:

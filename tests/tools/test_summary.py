@@ -53,3 +53,28 @@ def test_it_sees_through_wrappers(tx, decay, size):
         cells = row(aj.summary(tx, GPT2), "wpe")
         assert decay in cells
         assert cells[-1] == f"{size * 1024 * 768:,}"
+
+
+UNCLEAR = trees.abstract(
+    {"kernel": (8, 4), "bias": (4,), "latents": (8, 4), "token": (1, 4)}, "float32"
+)
+
+
+@pytest.mark.parametrize(
+    ("mask", "guesses"),
+    [
+        (aj.matrices, {"latents", "token"}),
+        (aj.matrices.tree, {"latents", "token"}),
+        (aj.matrices | aj.select("latents"), {"token"}),
+        (None, set()),
+    ],
+    ids=["default", "as a function", "one overruled", "no roles"],
+)
+def test_a_decision_that_rests_on_an_unclear_name_is_marked_as_a_guess(mask, guesses):
+    table = aj.summary(aj.adamw(0.1, mask=mask), UNCLEAR)
+    assert {name for name in UNCLEAR if "(guess)" in row(table, name)} == guesses
+    assert ("guess" in table) == bool(guesses)
+
+
+def test_the_usual_names_need_no_guess():
+    assert "guess" not in aj.summary(aj.adamw(0.1), GPT2)
