@@ -11,7 +11,7 @@ from adamw_jax._leaves.masks import Mask
 from adamw_jax._leaves.selectors import matrices
 from adamw_jax._leaves.tree import PyTree
 from adamw_jax._storage.formats import MomentsName
-from adamw_jax._transforms.adam import scale_by_adam
+from adamw_jax._transforms.adam import DEFAULT_B2, scale_by_adam
 from adamw_jax._transforms.chain import Transformation, chain
 from adamw_jax._transforms.clip import clip_by_global_norm
 from adamw_jax._transforms.decay import add_decayed_weights
@@ -22,7 +22,7 @@ from adamw_jax._transforms.rounding import RoundingName
 def adamw(
     learning_rate: NumberOrSchedule,
     b1: Number = 0.9,
-    b2: Number = 0.95,
+    b2: Number = DEFAULT_B2,
     eps: Number = 1e-8,
     *,
     weight_decay: NumberOrSchedule = 0.1,
@@ -73,7 +73,7 @@ def adamw(
 def adam(
     learning_rate: NumberOrSchedule,
     b1: Number = 0.9,
-    b2: Number = 0.95,
+    b2: Number = DEFAULT_B2,
     eps: Number = 1e-8,
     *,
     clip_norm: Number | None = None,
@@ -95,7 +95,7 @@ def adam(
 def adam_l2(
     learning_rate: NumberOrSchedule,
     b1: Number = 0.9,
-    b2: Number = 0.95,
+    b2: Number = DEFAULT_B2,
     eps: Number = 1e-8,
     *,
     weight_decay: NumberOrSchedule = 0.1,

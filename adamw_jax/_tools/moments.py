@@ -114,6 +114,8 @@ def write(node: Any, saved: Mapping[str, Arrays], params: Tree) -> dict[str, PyT
         for i, name in enumerate(tree.names):
             if name in trainable and not is_hole(tree.leaves[i]):
                 moments = _checked(saved, format_, tree, i)
+                if "nu" in columns and columns["nu"].dtypes[i] == np.float16:
+                    check_fits_float16(np.asarray(moments["nu"]), name)
                 for slot, x in _encode(format_, moments).items():
                     columns[slot].leaves[i] = placed_like(x, columns[slot].leaves[i])
         result |= {fields[slot]: c.build(c.leaves) for slot, c in columns.items()}
@@ -144,6 +146,20 @@ def _checked(saved: Mapping[str, Arrays], format_: Format, tree: Tree, i: int) -
                 f"has shape {tree.shapes[i]}. Is a transpose missing, or is it another model's?"
             )
     return saved[name]
+
+
+def check_fits_float16(nu: np.ndarray, path: str, eps: float = 1e-8) -> None:
+    """Optax and PyTorch keep the moments in the weight's dtype, which may have no room for them."""
+    with np.errstate(over="ignore"):
+        stored = nu.astype(np.float16).astype(nu.dtype)
+    lost = ~np.isclose(np.sqrt(stored) + eps, np.sqrt(nu) + eps, rtol=0.05, atol=0, equal_nan=True)
+    if lost.any():
+        raise ValueError(
+            f"The second moment (exp_avg_sq) of {path!r} would be lost: the new optimizer keeps it "
+            f"in float16, like the parameter, where {nu[lost][0]:.1e} becomes "
+            f"{stored[lost][0]:.1e}, and {lost.sum()} of its {lost.size} elements would step "
+            "wrongly. Make the parameters float32 or bfloat16."
+        )
 
 
 def placed_like(x: Any, model: jax.Array) -> jax.Array:

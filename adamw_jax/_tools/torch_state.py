@@ -1,30 +1,19 @@
 """Moves a run to and from `torch.optim.AdamW`. Only methods of the given tensors are used."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import optax
 
 from adamw_jax._engine.plan import recording_plans
-from adamw_jax._leaves.selectors import Selector
-from adamw_jax._leaves.tree import PyTree, Tree, nearest
-from adamw_jax._tools import moments
+from adamw_jax._leaves.tree import PyTree, Tree
+from adamw_jax._tools import betas, moments, torch_dict, torch_layout, windows
 from adamw_jax._tools.convert import fill
 from adamw_jax._tools.inspection import Treatment, treatments
-
-Names: TypeAlias = Mapping[Any, str] | Sequence[str] | None
-Layout: TypeAlias = Sequence[int] | Callable[[np.ndarray], np.ndarray]
-Transposes: TypeAlias = Selector | Iterable[str] | Mapping[str, Layout]
-
-_KEYS = {"mu": "exp_avg", "nu": "exp_avg_sq", "nu_max": "max_exp_avg_sq"}
-
-
-class _Entry(NamedTuple):
-    key: int
-    path: str
-    group: Mapping[str, Any]
+from adamw_jax._tools.torch_dict import KEYS, Entry, Names
+from adamw_jax._tools.torch_layout import Transposes, rearrange
 
 
 def from_torch(
@@ -45,16 +34,17 @@ def from_torch(
         transpose: The paths, or a selector, of the leaves whose axes PyTorch has in reverse, as
             in every `nn.Linear`. Or a mapping from a path to the `axes` of `numpy.transpose` that
             turn PyTorch's layout into ours, or to a function that rearranges the array.
-        check_hyperparams: Pass False if `tx` is meant to differ in betas, eps or decay.
+        check_hyperparams: Pass False if `tx` is meant to differ in betas, eps or decay. Under
+            other betas the moments are corrected, so that the steps keep their size.
     """
     tree = Tree(params)
-    entries, layouts = _entries(state_dict, tree, names), _layouts(transpose, tree)
+    entries = torch_dict.entries(state_dict, tree, names)
     with recording_plans() as plans:
         fresh = tx.init(params)
     treated = treatments(plans)
     entries = [e for e in entries if treated.get(e.path, Treatment()).trained]
-    states = {e.path: state_dict["state"].get(e.key, {}) for e in entries}
-    steps = {int(state.get("step", 0)): path for path, state in states.items()}
+    layouts = torch_layout.layouts(transpose, tree, entries)
+    steps = {e.step: e.path for e in entries}
     if len(steps) > 1:
         where = ", ".join(f"{path!r} at {step}" for step, path in steps.items())
         raise ValueError(
@@ -64,17 +54,23 @@ def from_torch(
     count = next(iter(steps), 0)
     if check_hyperparams:
         _check_hyperparams(entries, treated, count)
-    if entries and count == 0:
-        return fresh
-    saved = {
-        path: {
-            ours: _rearrange(_to_numpy(state[theirs]), layouts.get(path), path, back=False)
-            for ours, theirs in _KEYS.items()
-            if theirs in state
+    saved: dict[str, Any] = {
+        e.path: {
+            ours: rearrange(_to_numpy(e.state[theirs]), layouts.get(e.path), e.path, back=False)
+            for ours, theirs in KEYS.items()
+            if theirs in e.state
         }
-        for path, state in states.items()
+        for e in entries
     }
-    return fill(fresh, count, saved, params)  # type: ignore[arg-type]
+    if entries and count == 0:
+        for path in (path for path, found in saved.items() if any(map(np.any, found.values()))):
+            raise ValueError(
+                f"{path!r} has moments in PyTorch, but its 'step' is 0. Set that to the number of "
+                "steps taken."
+            )
+        return fresh
+    saved = betas.corrected(saved, count, _betas(entries), betas.of(tx, plans, fresh, params))
+    return fill(fresh, count, saved, params)
 
 
 def to_torch(
@@ -93,15 +89,21 @@ def to_torch(
     `from_torch`, except that a function in `transpose` now turns our layout into PyTorch's.
     """
     tree, template = Tree(params), optimizer.state_dict()
-    entries, layouts = _entries(template, tree, names), _layouts(transpose, tree)
+    entries = torch_dict.entries(template, tree, names)
+    if not all("amsgrad" in e.group for e in entries):  # Others may keep the step elsewhere.
+        raise TypeError(f"optimizer is a {type(optimizer).__name__}. Pass a torch.optim.AdamW.")
     count, trees = moments.read(state)
     saved = moments.by_path(trees)
     for path in saved.keys() - {e.path for e in entries}:
         raise ValueError(f"{path!r} has moments, but no parameter in PyTorch's optimizer.")
+    windows.check_none_is_dropped(state, ())
+    trained = [e for e in entries if e.path in saved]
+    layouts = torch_layout.layouts(transpose, tree, trained)
+    with recording_plans() as plans:
+        tx.init(params)
     if check_hyperparams:
-        with recording_plans() as plans:
-            tx.init(params)
-        _check_hyperparams([e for e in entries if e.path in saved], treatments(plans), int(count))
+        _check_hyperparams(trained, treatments(plans), int(count))
+    saved = betas.corrected(saved, int(count), betas.of(tx, plans, state, params), _betas(entries))
 
     result = {}
     tensors = (p for group in optimizer.param_groups for p in group["params"])
@@ -116,92 +118,36 @@ def to_torch(
             )
         result[entry.key] = {"step": p.new_empty(0).cpu().float().new_tensor(int(count))}
         for ours, x in saved[entry.path].items():
-            array = _rearrange(np.array(x), layouts.get(entry.path), entry.path, back=True)
+            array = rearrange(np.array(x), layouts.get(entry.path), entry.path, back=True)
             if array.shape != tuple(p.shape):
                 raise ValueError(
                     f"The {ours} of {entry.path!r} has shape {array.shape}, but PyTorch's "
                     f"parameter has shape {tuple(p.shape)}. Is a transpose missing?"
                 )
-            result[entry.key][_KEYS[ours]] = p.new_tensor(np.array(array, order="C"))
+            if ours == "nu" and str(p.dtype) == "torch.float16":
+                moments.check_fits_float16(array, entry.path, float(entry.group["eps"]))
+            # A clone has the parameter's strides, and a fused step walks both in memory's order.
+            tensor = p.detach().clone().copy_(p.new_tensor(np.array(array, order="C")))
+            result[entry.key][KEYS[ours]] = tensor
     return template | {"state": result}
 
 
-def _entries(state_dict: Mapping[str, Any], tree: Tree, names: Names) -> list[_Entry]:
-    """Each of PyTorch's parameters, in its order, with our path."""
-    if "param_groups" not in state_dict:
-        raise TypeError(
-            "There is no 'param_groups': pass the optimizer's state_dict(), not the model's."
-        )
-    theirs = [
-        (key, name, group)
-        for group in state_dict["param_groups"]
-        for key, name in zip(
-            group["params"], group.get("param_names", group["params"]), strict=True
-        )
-    ]
-    if names is not None and not isinstance(names, Mapping):
-        if len(names) != len(theirs):
-            raise ValueError(
-                f"names has {len(names)} paths, for {len(theirs)} parameters in PyTorch."
-            )
-        names = {key: path for (key, _, _), path in zip(theirs, names, strict=True)}
-    paths, entries = set(tree.names), {}
-    for key, name, group in theirs:
-        path = (names or {}).get(name, (names or {}).get(key))
-        if path is None and isinstance(name, str):
-            path = name if name in paths else name.replace(".", "/")
-        if path not in paths:
-            raise ValueError(
-                f"PyTorch's parameter {name!r} has no leaf at the path {path!r}."
-                f"{nearest(str(path or name), tree.names)} Give its path in names; an optimizer "
-                "that was built without named_parameters() knows it by its index alone."
-            )
-        if path in entries:
-            raise ValueError(f"names sends two of PyTorch's parameters to {path!r}.")
-        entries[path] = _Entry(key, path, group)
-    return list(entries.values())
-
-
-def _layouts(transpose: Transposes, tree: Tree) -> Mapping[str, Layout]:
-    if isinstance(transpose, Selector):
-        transpose = [n for n, flag in zip(tree.names, transpose.resolve(tree), strict=True) if flag]
-    if not isinstance(transpose, Mapping):
-        paths = [transpose] if isinstance(transpose, str) else list(transpose)
-        ranks = dict(zip(tree.names, map(len, tree.shapes), strict=True))
-        for path in (path for path in paths if ranks.get(path, 0) > 2):
-            raise ValueError(
-                f"{path!r} has rank {ranks[path]}, so give its axes: for a Flax convolution, "
-                f"transpose={{{path!r}: (2, 3, 1, 0)}}."
-            )
-        transpose = dict.fromkeys(paths, np.transpose)
-    for path in transpose.keys() - set(tree.names):
-        raise ValueError(f"transpose names {path!r}, which is no leaf.{nearest(path, tree.names)}")
-    return transpose
-
-
-def _rearrange(x: np.ndarray, layout: Layout | None, path: str, *, back: bool) -> np.ndarray:
-    if np.iscomplexobj(x):
-        raise ValueError(
-            f"{path!r} is complex. PyTorch keeps a second moment for each component, and this "
-            "package one for the modulus, so the run cannot be carried."
-        )
-    if layout is None or callable(layout):
-        return layout(x) if layout else x
-    if sorted(layout) != list(range(x.ndim)):
-        raise ValueError(f"transpose gives {path!r} the axes {layout}, but its shape is {x.shape}.")
-    return x.transpose(np.argsort(layout).tolist() if back else layout)
+def _betas(entries: Sequence[Entry]) -> betas.Betas:
+    return {e.path: [float(beta) for beta in e.group["betas"][:2]] for e in entries}
 
 
 def _to_numpy(x: Any) -> np.ndarray:
+    if hasattr(x, "full_tensor"):  # A DTensor, of which this process holds one shard.
+        x = x.full_tensor()
     if hasattr(x, "detach"):  # NumPy has no bfloat16.
         x = (x.float() if x.element_size() == 2 else x).detach().cpu().numpy()
     return np.asarray(x)
 
 
 def _check_hyperparams(
-    entries: Sequence[_Entry], treated: Mapping[str, Treatment], count: int
+    entries: Sequence[Entry], treated: Mapping[str, Treatment], count: int
 ) -> None:
-    for _, path, group in entries:
+    for _, _, path, group, _ in entries:
         t = treated.get(path, Treatment())
         if "moments" not in t.hyperparams:
             raise ValueError(

@@ -30,10 +30,13 @@ from adamw_jax._storage.formats import MOMENTS, Format, MomentsName
 from adamw_jax._storage.noise import Noise
 from adamw_jax._transforms.chain import Transformation, alone
 
+DEFAULT_B2 = 0.95
+"""One object, by which `from_optax` tells a `b2` that was left out from one that was chosen."""
+
 
 def scale_by_adam(
     b1: Number = 0.9,
-    b2: Number = 0.95,
+    b2: Number = DEFAULT_B2,
     eps: Number = 1e-8,
     *,
     eps_root: Number = 0.0,

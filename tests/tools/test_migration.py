@@ -24,7 +24,7 @@ def theirs(learning_rate=SCHEDULE):
 
 
 def ours(learning_rate=SCHEDULE):
-    return aj.adamw(learning_rate, clip_norm=1.0)
+    return aj.adamw(learning_rate, b2=0.95, clip_norm=1.0)
 
 
 LABELS = {"embed": "a", "dense": "b"}
