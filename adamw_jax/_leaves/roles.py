@@ -20,16 +20,17 @@ from adamw_jax._leaves.tree import Tree
 Shape = tuple[int, ...]
 Words = tuple[str, ...]
 Siblings = Mapping[Words, Shape | None]
-# A "gain" is any vector but a bias. "linear" is surely a matrix; a "weight" is one unless its shape
-# speaks against it; a "bare weight" is named just that, as PyTorch's gains are too.
-Meaning = Literal["bias", "gain", "table", "linear", "weight", "bare weight", "nothing"]
+# A "gain" is any vector but a bias, and a "hint" only starts like a vector's name. "linear" is
+# surely a matrix; a "weight" is one unless its shape speaks against it; a "bare weight" is named
+# just that, as PyTorch's gains are too.
+Meaning = Literal["bias", "gain", "hint", "table", "linear", "weight", "bare weight", "nothing"]
 
 _BIAS = re.compile(r"bias(es)?")
 _GAIN = re.compile(r"\w*scales?|gamma|beta|offset|gains?|shift|mean|var(iance)?|sinks?|lambda")
 _NORM = re.compile(r"\w*norm(s|ali[sz]ation|ali[sz]er)?|ln[a-z]?|bn|gn|rms")
 _LINEAR = re.compile(r"proj(ection)?|dense|linear|fc|conv|modulation|kernel|head|router")
 _TABLE = re.compile(r"(pos|tok)?emb(s|ed|eds|edder|eddings?)?|wte|wpe|table")
-_WEIGHT = re.compile(r"w|weights?|kernels?")
+_WEIGHT = re.compile(r"w|weights?|kernels?|matrix")
 _W = re.compile(r"w[a-z]{0,3}")  # The first word of `w1`, `W_mean` or `wkv_b`.
 _SHORT = re.compile(r"[bg][a-z]?")  # `b`, `b1`, `b_q`, `bo`, `g`: a vector only beside a weight.
 
@@ -102,8 +103,8 @@ def _roles(shapes: tuple[tuple[str, Shape], ...], hidden_names: tuple[str, ...])
 
 def _role(leaf: _Leaf, meaning: Meaning, stacks: Sequence[_Stack]) -> Role:
     shape = leaf.shape
-    if meaning in ("bias", "gain") or len(shape) < 2:
-        return Role("vector")
+    if meaning in ("bias", "gain", "hint"):
+        return Role("vector", guessed=meaning == "hint")
     if meaning == "table":
         return Role("embedding")
     # A class token or RWKV's `w0`, or a stack of them. A 1x1 convolution has a name that says so.
@@ -133,20 +134,22 @@ def _meaning(leaf: _Leaf, siblings: Siblings) -> Meaning:
         return "table" if len(shape) <= 3 else "linear"
     if words == first and _has(_WEIGHT, words):
         return _meaning_of_bare_weight(leaf, siblings)
-    if last != ("kernel",) and _has(_BIAS, words):
+    if _has(_BIAS, words) and not _has(_WEIGHT, last):
         return "bias"
     if _names_a_norm(words):
         return "gain"
     if words in (("w", "e"), ("w", "pos")) or _names_a_table(leaf, words, siblings):
         return "table"  # TransformerLens has `W_E` and `W_pos`.
     if _has(_W, first) or _has(_WEIGHT, last) or "lora" in words:
-        return "linear" if _has(_LINEAR, last) else "weight"
+        return "linear" if _has(_LINEAR, words) or "gate" in words else "weight"
     if _is_short_for_a_vector(leaf, siblings):
         return "gain" if leaf.in_a_norm else "bias"
     if _has(_LINEAR, last) or words == ("gate",):
         return "linear"
-    if _has(_GAIN, first + last):
+    if _has(_GAIN, last):
         return "gain"
+    if _has(_GAIN, first) or (_is_flat(shape) and re.match("b.", "".join(first))):
+        return "hint"
     return "weight" if _has(_WEIGHT, words) else "nothing"
 
 
@@ -156,21 +159,22 @@ def _meaning_of_bare_weight(leaf: _Leaf, siblings: Siblings) -> Meaning:
     bias = siblings.get(("bias",), siblings.get(("offset",), siblings.get(("beta",))))
     is_kernel = _has(_LINEAR, leaf.words)
     in_a_norm = leaf.in_a_norm and len(leaf.shape) < 4  # `conv_bn` holds a convolution.
-    if in_a_norm if bias is None else bias == leaf.shape and (in_a_norm or not is_kernel):
+    if (in_a_norm and bias in (None, leaf.shape)) or (bias == leaf.shape and not is_kernel):
         return "gain"
     if is_kernel:
         return "linear"
     t5 = module == ("shared",) or _has(_BIAS, module[-1:])  # Its tokens and relative positions.
     if (t5 and not _has_a_bias(leaf, siblings)) or _names_a_table(leaf, module, siblings):
         return "table"
-    if _has(_LINEAR, module[-1:]) or module[-1:] == ("gate",):
+    if _has(_LINEAR, module[-1:]) or "gate" in module:
         return "linear"
-    return "bare weight" if leaf.parts[-1].isalpha() else "weight"  # `w0` is one of several.
+    says_more = not leaf.parts[-1].isalpha() or _has(_W, module[:1])  # `w0`, or `wg/weight`.
+    return "weight" if says_more else "bare weight"
 
 
 def _is_short_for_a_vector(leaf: _Leaf, siblings: Siblings) -> bool:
     """`b1`, `bout`, `qkvb` or `g`, which could as well be matrices but for what is beside them."""
-    words, flat = leaf.words, _is_flat(leaf.shape)
+    words = leaf.words
     name, short = " ".join(words), _has(_SHORT, words[:1] + words[-1:])
     for swapped in {re.sub("^b", "w", name), re.sub("b$", "w", name)} - {name}:
         if _outranks(siblings.get(tuple(swapped.split()), ()), leaf):  # `whh` beside `bhh`.
@@ -179,8 +183,8 @@ def _is_short_for_a_vector(leaf: _Leaf, siblings: Siblings) -> bool:
         return True
     if name == "b" and ("a",) in siblings:  # LoRA has A and B.
         return False
-    if flat:
-        return short or (name.startswith("b") and not _has(_LINEAR, words[-1:]))
+    if _is_flat(leaf.shape):
+        return short
     return short and any(
         _outranks(shape, leaf)
         for other, shape in siblings.items()

@@ -142,16 +142,24 @@ def assert_decays(decays, others):
 
 
 def test_a_name_that_ends_in_weight_is_one_whatever_it_computes():
-    assert_decays(dict.fromkeys(["mean_w", "var_w", "scale_w", "shift_weight"], (256, 8)), {})
+    names = ["mean_w", "var_w", "scale_w", "shift_weight", "bias_w", "scale_matrix"]
+    assert_decays(dict.fromkeys(names, (256, 8)), {})
 
 
-@pytest.mark.parametrize("router", ["w_gate", "wg", "gating_weights", "gate", "router"])
+@pytest.mark.parametrize(
+    "router", ["w_gate", "wg", "wg/weight", "gating_weights", "gate", "router"]
+)
 @pytest.mark.parametrize("layers", [(), (3,)], ids=["plain", "stacked"])
 def test_a_router_beside_its_experts_decays(router, layers):
     assert_decays(
         {f"moe/{router}": (*layers, 4, 16), "moe/w1": (*layers, 4, 16, 32)},
         {"moe/b1": (*layers, 4, 32), "norm/scale": (*layers, 16)},
     )
+
+
+def test_a_router_decays_also_beside_experts_that_have_gains():
+    routers = dict.fromkeys(["router_w", "gate_w"], (4, 16))
+    assert_decays(routers | {"w_in": (4, 16, 8)}, {"b_in": (4, 8), "scale": (4, 16)})
 
 
 def test_a_vector_shaped_to_broadcast_does_not_decay():
