@@ -11,7 +11,9 @@ from adamw_jax._tools.sharding import init_sharded, state_shardings
 from adamw_jax._tools.summary import summary
 from adamw_jax._tools.torch_state import from_torch, to_torch
 from adamw_jax._training.accumulate import accumulate
+from adamw_jax._training.layered import layered
 from adamw_jax._training.step import step
+from adamw_jax._training.train_step import train_step
 from adamw_jax._transforms.adam import scale_by_adam
 from adamw_jax._transforms.average import average_weights, get_average
 from adamw_jax._transforms.chain import chain
@@ -41,6 +43,7 @@ __all__ = [
     "get_average",
     "get_moments",
     "init_sharded",
+    "layered",
     "matrices",
     "metrics",
     "scale_by_adam",
@@ -54,6 +57,7 @@ __all__ = [
     "to_optax",
     "to_torch",
     "track_norms",
+    "train_step",
     "warmup_cosine",
     "warmup_stable_decay",
 ]

@@ -127,7 +127,9 @@ class Chain:
             elif rounds or member is not self.rounding:
                 runner.add(member)
         runner.flush(last=True, apply=apply)
-        new = runner.finish() | {name: column.build() for name, column in columns.items()}
+        new = runner.finish() | {
+            name: column.build(x.stored[name]) for name, column in columns.items()
+        }
         if others:
             new["others"] = runner.unless_skipped(tuple(others), state.others)
         tree, state = x.plan.tree, state._replace(**new)

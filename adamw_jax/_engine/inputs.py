@@ -64,10 +64,10 @@ class Column:
         self._places = tree.locate(self._own, f"the state's {field}", _CONVERT, prefix=False)
         self.leaves = [None if j is None else self._own.leaves[j] for j in self._places]
 
-    def build(self) -> PyTree:
+    def build(self, new: list[Any]) -> PyTree:
         """In the field's own structure, which may be boxed where the parameters are not."""
         leaves = list(self._own.leaves)
-        for j, leaf in zip(self._places, self.leaves, strict=True):
+        for j, leaf in zip(self._places, new, strict=True):
             if j is not None:
                 leaves[j] = leaf
         return self._own.build(leaves)

@@ -100,6 +100,10 @@ def first_value(field: Field, shape: tuple[int, ...], weight: Any = None) -> jax
         return jnp.array(field.start(weight, weight), field.dtype)
     if field.scope is not Scope.ELEMENT:
         return jnp.asarray(np.full(shape, field.start, field.dtype))
-    if isinstance(weight, jax.core.Tracer):  # Only a dependence makes it sharded as the weight is.
-        return jnp.where(False, weight.real, field.start).astype(field.dtype)  # type: ignore[attr-defined]
-    return jnp.full_like(weight, field.start, field.dtype)
+    return full_sharded_like(weight, field.start, field.dtype)
+
+
+def full_sharded_like(leaf: Any, value: float, dtype: Any) -> jax.Array:
+    if isinstance(leaf, jax.core.Tracer):  # Only a dependence makes it sharded as the leaf is.
+        return jnp.where(False, leaf.real, value).astype(dtype)  # type: ignore[attr-defined]
+    return jnp.full_like(leaf, value, dtype)

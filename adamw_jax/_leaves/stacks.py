@@ -1,10 +1,14 @@
 """A stack: a subtree whose leaves all have a leading axis of layers."""
 
-from adamw_jax._leaves.tree import Tree, nearest
+from typing import Any
+
+import jax
+
+from adamw_jax._leaves.tree import PyTree, Tree, nearest
 
 
-def check_stack(stack: object) -> None:
-    if stack is not None and not isinstance(stack, str):
+def check_stack(stack: object, *, optional: bool = True) -> None:
+    if not (stack is None and optional) and not isinstance(stack, str):
         raise TypeError(f"stack={stack!r}: it must be a subtree's path, such as 'model/layers'.")
 
 
@@ -24,3 +28,14 @@ def in_stack(tree: Tree, stack: str | None) -> list[bool]:
                 f"{tree.label(i)} has shape {tree.shapes[i]}. Stack the layers, as nn.scan does."
             )
     return flags
+
+
+def subtree(params: PyTree, path: str) -> PyTree:
+    def is_at(keys: Any, _: Any = None) -> bool:
+        return jax.tree_util.keystr(keys, simple=True, separator="/") == path
+
+    nodes = jax.tree.leaves_with_path(params, is_at, is_leaf_takes_path=True)
+    for keys, node in nodes:
+        if is_at(keys):
+            return node
+    raise ValueError(f"stack={path!r} is only the start of some keys. Nest the stack's leaves.")

@@ -125,7 +125,7 @@ class Accumulator:
 
     def __init__(self, inner: Chain, every: Number, dtype: Any) -> None:
         self.inner = inner
-        self.stages = inner.stages
+        self.stages, self.specs = inner.stages, inner.specs
         mean = Mean(inner=inner, every=every, dtype=dtype, specs=inner.specs)
         self._own = Chain([mean], Rounding(), whole=False)
 

@@ -1,0 +1,176 @@
+"""`train_step`: the gradient of a loss and the optimizer's step, as one compiled program."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from adamw_jax import _checks as checks
+from adamw_jax._engine import memory
+from adamw_jax._engine.chain import Chain
+from adamw_jax._engine.plan import Plan
+from adamw_jax._leaves.shard_axes import replica_mean, shard_axes
+from adamw_jax._leaves.tree import PyTree, Tree
+from adamw_jax._training import gradients, programs, release
+from adamw_jax._training.accumulate import Accumulator
+from adamw_jax._training.layered import Layered
+from adamw_jax._training.programs import Mixed
+from adamw_jax._training.step import advance
+
+
+def train_step(
+    tx: optax.GradientTransformation,
+    loss_fn: Callable[[PyTree, PyTree], Any],
+    state: PyTree,
+    params: PyTree,
+    batch: PyTree,
+    *,
+    microbatches: int = 1,
+    weight: Callable[[PyTree], Any] | None = None,
+    has_aux: bool = False,
+    release: bool = False,
+    donate: bool = False,
+) -> tuple[Any, ...]:
+    """Steps on the gradient of `loss_fn(params, batch)`. Returns `(params, state, loss)`.
+
+    No gradient is computed for a frozen leaf. Members of `tx` get the loss as `loss=` and `value=`,
+    and a loss that is not finite skips the step. Under `pmap` and `shard_map`, the loss and its
+    gradient are the means over the devices.
+
+    Args:
+        tx: Any Optax transformation. Build it and `loss_fn` once, so that the step compiles once.
+        microbatches: Cuts each array of `batch` along its leading axis, and sums the gradients in
+            place. The loss is the mean of the micro-batches' losses.
+        weight: A function of a micro-batch, such as its count of tokens, that weights that mean.
+        has_aux: `loss_fn` returns `(loss, aux)`, and `aux` is returned last. With micro-batches,
+            it is stacked along a new leading axis.
+        release: Updates each layer of a `layered` loss as the backward pass reaches it, so that
+            the stack's gradient never exists.
+        donate: As for `step`.
+    """
+    checks.check_count("microbatches", microbatches, 1, static=True)
+    for name, function in (("loss_fn", loss_fn), ("weight", weight or loss_fn)):
+        if not callable(function):
+            raise TypeError(
+                f"{name} is a {type(function).__name__}, not a function. Call "
+                "train_step(tx, loss_fn, state, params, batch, weight=function)."
+            )
+    job = _Job(int(microbatches), bool(has_aux), bool(release))
+    args = Mixed((loss_fn, weight)), Mixed(batch, programs.is_number)
+    new, state, loss, aux = programs.call(job, tx, _mixed(params), state, *args, donate=donate)
+    return (new.tree, state, loss, aux) if has_aux else (new.tree, state, loss)
+
+
+def _mixed(params: PyTree) -> Mixed:
+    """A Python float is a weight, unless it is a module's attribute, such as a dropout's rate."""
+    if all(isinstance(x, jax.Array) for x in jax.tree.leaves(params)):
+        return Mixed(params)
+
+    def as_array(path: Any, x: Any) -> Any:
+        is_attribute = bool(path) and isinstance(path[-1], jax.tree_util.GetAttrKey)
+        return jnp.asarray(x) if isinstance(x, float) and not is_attribute else x
+
+    return Mixed(jax.tree.map_with_path(as_array, params))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Job:
+    microbatches: int
+    has_aux: bool
+    release: bool
+
+    def __call__(self, tx: Any, mixed: Mixed, state: Any, functions: Mixed, batch: Mixed) -> Any:
+        owner, (loss_fn, weight) = getattr(tx.update, "__self__", None), functions.tree
+        full = Tree(mixed.tree)
+        # The optimizer sees the arrays alone, as after `equinox.filter`.
+        settings = {i: x for i, x in enumerate(full.leaves) if x is not None and _is_setting(x)}
+        params = gradients.with_leaves(full, dict.fromkeys(settings))
+
+        def whole(params: PyTree) -> PyTree:
+            return gradients.with_leaves(Tree(params), settings)
+
+        if self.release:
+            chain = self._check_release(owner, loss_fn)
+            params, state, loss, aux = release.step(
+                chain, loss_fn, state, params, batch.tree, settings=settings, has_aux=self.has_aux
+            )
+        else:
+
+            def loss_and_aux(params: PyTree, batch: PyTree) -> tuple[jax.Array, PyTree]:
+                result = loss_fn(whole(params), batch)
+                loss, aux = result if self.has_aux else (result, None)
+                gradients.check_loss(loss)
+                return replica_mean(loss), aux
+
+            params, state, loss, aux = self._step(
+                tx, loss_and_aux, weight, state, params, batch.tree
+            )
+        return Mixed(whole(params)), state, loss, aux
+
+    def _step(
+        self,
+        tx: Any,
+        loss_fn: gradients.Loss,
+        weight: Any,
+        state: Any,
+        params: PyTree,
+        batch: PyTree,
+    ) -> Any:
+        owner, tree = getattr(tx.update, "__self__", None), Tree(memory.brought_in(params))
+        ours = owner if isinstance(owner, Chain | Accumulator) else None
+        trained = Plan(ours.stages, tree).trained if ours else tree.floats
+        if self.microbatches == 1:
+            total = weight(batch) if weight else 1
+            grads, loss, aux = gradients.of_batch(loss_fn, tree, trained, batch)
+        else:
+            parts = gradients.Microbatches(batch, self.microbatches)
+            shares, total = parts.shares(weight)
+            grads, loss, aux = gradients.of_microbatches(loss_fn, tree, trained, parts, shares)
+        grads = gradients.averaged(grads, shard_axes(tree, ours.specs if ours else None))
+        extra: dict[str, Any] = {"loss": loss, "value": loss}
+        veto = ~jnp.isfinite(loss)
+        if ours:
+            extra |= {"weight": total} if weight and isinstance(ours, Accumulator) else {}
+            grads = tree.build(grads.get(i) for i in range(len(tree.leaves)))
+            return *ours.advance(grads, state, params, extra, apply=True, veto=veto), loss, aux
+        # Optax wants a gradient for every array.
+        zeros = {i: jnp.zeros_like(x) for i, x in enumerate(tree.leaves) if x is not None}
+        grads = gradients.with_leaves(tree, zeros | grads)
+        new = advance(tx, grads, state, params, _accepted(tx.update, extra))
+        new, old = memory.brought_in((new, (params, state)))
+        new = jax.tree.map(lambda n, o: jnp.where(veto, o, n), new, old)
+        return *memory.sent_home(new, (params, state)), loss, aux
+
+    def _check_release(self, owner: Any, loss_fn: Any) -> Chain:
+        if not isinstance(loss_fn, Layered):
+            raise TypeError(
+                "release=True must know where the layers are. Build loss_fn with "
+                "layered(embed, block, head, stack=...), or pass release=False."
+            )
+        if self.microbatches > 1 or isinstance(owner, Accumulator):
+            raise ValueError(
+                "release=True never holds the stack's gradient, so it cannot sum it over "
+                "micro-batches. Pass microbatches=1 and drop accumulate, or pass release=False."
+            )
+        if not isinstance(owner, Chain):
+            raise ValueError(
+                "release=True updates one layer at a time, but tx is, or is wrapped in, another "
+                "package's transformation, which needs whole trees. Use aj.adamw or an aj.chain of "
+                "this package's transforms, or pass release=False."
+            )
+        return owner
+
+
+def _is_setting(x: Any) -> bool:
+    return not hasattr(x, "dtype")
+
+
+def _accepted(update: Callable[..., Any], extra: dict[str, Any]) -> dict[str, Any]:
+    """The extra arguments that `update` has a parameter for."""
+    parameters = inspect.signature(update).parameters
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    return {name: x for name, x in extra.items() if takes_any or name in parameters}
