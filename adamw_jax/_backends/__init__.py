@@ -2,6 +2,17 @@
 
 from adamw_jax._backends.kernel import Arrays, Leaf, Position, Use
 from adamw_jax._backends.primitive import map_leaves
+from adamw_jax._backends.stacked import put_layer, take_layer
 from adamw_jax._backends.xla import typed_like, varying_axes
 
-__all__ = ["Arrays", "Leaf", "Position", "Use", "map_leaves", "typed_like", "varying_axes"]
+__all__ = [
+    "Arrays",
+    "Leaf",
+    "Position",
+    "Use",
+    "map_leaves",
+    "put_layer",
+    "take_layer",
+    "typed_like",
+    "varying_axes",
+]

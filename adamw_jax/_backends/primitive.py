@@ -50,7 +50,7 @@ def map_leaves(
         "tags": tuple(leaf.tag for leaf in leaves),
         "layer_axes": tuple(leaf.layer_axes for leaf in leaves),
     }
-    if _backend() == "xla" or any(map(_has_tiny_layers, leaves)):
+    if backend() == "xla" or any(map(_has_tiny_layers, leaves)):
         use = Use.FUSED
     if _is_local(kernel, operands):
         results = iter(_elementwise_p.bind(*operands, use=use, **params))
@@ -65,11 +65,11 @@ def _has_tiny_layers(leaf: Leaf) -> bool:
     return math.prod(shape[:axes]) > 1024 and math.prod(shape[axes:]) < _SHORTEST_LAYER
 
 
-def _backend() -> str:
-    backend = os.environ.get("ADAMW_JAX_BACKEND") or "auto"
-    if backend not in ("auto", "xla"):
-        raise ValueError(f"ADAMW_JAX_BACKEND={backend!r}: set it to 'auto' or 'xla', or unset it.")
-    return backend
+def backend() -> str:
+    name = os.environ.get("ADAMW_JAX_BACKEND") or "auto"
+    if name not in ("auto", "xla"):
+        raise ValueError(f"ADAMW_JAX_BACKEND={name!r}: set it to 'auto' or 'xla', or unset it.")
+    return name
 
 
 def _is_local(kernel: Kernel, operands: Sequence[jax.Array]) -> bool:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from adamw_jax._backends import take_layer
 from adamw_jax._dtypes import wider
 from adamw_jax._leaves.tree import Tree
 
@@ -29,7 +30,7 @@ class Layers:
         """Of an array along the stack's layers, the part that this step is about."""
         if self.index is None:
             return values
-        return jax.lax.dynamic_index_in_dim(values, self.index, keepdims=False)
+        return take_layer(jnp.asarray(values), self.index)
 
     def split(self, vector: jax.Array, members: Sequence[int], layer_axes: Sequence[int]) -> ByLeaf:
         shapes = [self.shape(i, layer_axes) for i in members]

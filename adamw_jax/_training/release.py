@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from adamw_jax._backends import put_layer
 from adamw_jax._engine import memory
 from adamw_jax._engine.chain import Chain
 from adamw_jax._engine.layers import ByLeaf, Layers
@@ -41,34 +42,30 @@ def step(
     homes = params, state
     params, state = memory.brought_in(homes)
     x, _, columns = chain.open(params, state, params)  # The weights stand in for their gradients.
-    tree, stack = x.plan.tree, Stack(with_leaves(x.plan.tree, settings), model.stack)
-    released = [i for i in x.updates if i in stack.arrays]
+    tree = x.plan.tree
+    stack = Stack(with_leaves(tree, settings), model.stack)
+    stacked = {i: stack.arrays[i] for i in x.updates if i in stack.arrays}
     rest = {i: tree.leaves[i] for i in x.updates if i not in stack.arrays}
-    _check_chain(chain, x.plan, released, model.stack)
+    _check_chain(chain, x.plan, list(stacked), model.stack)
 
-    def outside(function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(rest: ByLeaf, stacked: ByLeaf, *args: Any) -> Any:
-            return function(with_leaves(tree, settings | rest | _unread(stacked)), *args, batch)
+    def embed(rest: ByLeaf, stacked: ByLeaf) -> tuple[ByLeaf, PyTree]:
+        carry = model.embed(with_leaves(tree, settings | rest | _unread(stacked)), batch)
+        return _floats(carry), carry
 
-        return call
+    def block(arrays: ByLeaf, carry: PyTree) -> PyTree:
+        return model.block(stack.one(arrays), carry, batch)
 
-    def head(rest: ByLeaf, stacked: ByLeaf, carry: ByLeaf) -> tuple[jax.Array, PyTree]:
-        result = outside(model.head)(rest, stacked, with_leaves(last, carry))
+    def forward(carry: PyTree, index: jax.Array) -> tuple[PyTree, PyTree]:
+        return block(jax.tree.map(Layers(tree, index).select, stack.arrays), carry), carry
+
+    def head(rest: ByLeaf, stacked: ByLeaf, floats: ByLeaf) -> tuple[jax.Array, PyTree]:
+        params = with_leaves(tree, settings | rest | _unread(stacked))
+        result = model.head(params, with_leaves(Tree(last), floats), batch)
         loss, aux = result if has_aux else (result, None)
         check_loss(loss)
         return replica_mean(loss), aux
 
-    def forward(carry: PyTree, arrays: ByLeaf) -> tuple[PyTree, PyTree]:
-        return model.block(stack.one(arrays), carry, batch), carry
-
-    stacked = {i: tree.leaves[i] for i in released}
-    _, pull_embed, first = jax.vjp(_of_floats(outside(model.embed)), rest, stacked, has_aux=True)
-    end, inputs = jax.lax.scan(forward, first, stack.arrays)
-    last = Tree(end)
-    loss, pull_head, aux = jax.vjp(head, rest, stacked, _floats(end), has_aux=True)
-    from_head, _, slope = pull_head(jnp.ones_like(loss))
-
-    def run(x: Operands) -> Runner:
+    def update(x: Operands) -> Runner:
         runner = Runner(x, state, {"loss": loss}, whole=chain.whole)
         runner.veto(~jnp.isfinite(loss))
         for stage in chain.stages:
@@ -76,51 +73,65 @@ def step(
         runner.flush(last=True, apply=True)
         return runner
 
-    def backward(carry: tuple[ByLeaf, ByLeaf, Any], inputs: tuple[jax.Array, PyTree]) -> Any:
-        (slope, weights, stored), (index, given) = carry, inputs
-        layers, given = Layers(tree, index), Tree(given)
-        frozen = {i: array for i, array in stack.arrays.items() if i not in weights}
-        own, own_stored, frozen = jax.tree.map(layers.select, (weights, stored, frozen))
+    # The forward pass keeps each layer's input, and nothing else.
+    _, pull_embed, first = jax.vjp(embed, rest, stacked, has_aux=True)
+    last, inputs = jax.lax.scan(forward, first, jnp.arange(stack.length))
+    loss, pull_head, aux = jax.vjp(head, rest, stacked, _floats(last), has_aux=True)
 
-        def block(own: ByLeaf, floats: ByLeaf) -> ByLeaf:
-            return _floats(model.block(stack.one(own | frozen), with_leaves(given, floats), batch))
+    from_head, _, slope = pull_head(jnp.ones_like(loss))
+    slope, stacked, stored, sums = _backward(x, stack, block, update, inputs, slope)
+    grads = averaged(jax.tree.map(jnp.add, from_head, pull_embed(slope)[0]), x.shard_axes)
+    runner = update(_with(x, {}, {}, grads))
 
-        grads, slope = jax.vjp(block, own, _floats(given.tree))[1](slope)
-        # Or XLA could read the old weights after they are overwritten, at the cost of a copy.
-        grads, slope = jax.lax.optimization_barrier((grads, slope))
-        part = _with(x, own, own_stored, averaged(grads, x.shard_axes), layers=layers)
-        run(part)
-        new = _arrays_of(part, weights, stored)
-        put = functools.partial(jax.lax.dynamic_update_index_in_dim, index=index, axis=0)
-        return (slope, *jax.tree.map(put, (weights, stored), new)), [
-            part.sums.get(s, {}) for s in chain.stages
-        ]
+    # The state is finished as if that one update had been of the stack too.
+    for stage, by_name in zip(chain.stages, sums, strict=True):
+        for name, by_leaf in by_name.items():
+            runner.x.sums.setdefault(stage, {}).setdefault(name, {}).update(by_leaf)
+    x = runner.x = _with(runner.x, stacked, stored, grads | stacked)
+    new = runner.finish() | {name: column.build(x.stored[name]) for name, column in columns.items()}
+    return *memory.sent_home((tree.build(x.weights or ()), state._replace(**new)), homes), loss, aux
 
+
+def _backward(
+    x: Operands,
+    stack: Stack,
+    block: Callable[[ByLeaf, PyTree], PyTree],
+    update: Callable[[Operands], Runner],
+    inputs: PyTree,
+    slope: ByLeaf,
+) -> tuple[Any, ...]:
+    """Goes through the layers from the last, and overwrites each one's weights and state.
+
+    Returns the slope of the stack's input, its new weights and state, and each stage's sums.
+    """
+    weights = {i: array for i, array in stack.arrays.items() if i in x.updates}
+    frozen = {i: array for i, array in stack.arrays.items() if i not in weights}
     stored: dict[str, ByLeaf] = {}
-    for i in released:
+    for i in weights:
         for field, shape in x.plan.arrays(i):
             if shape:
                 stored.setdefault(field.name, {})[i] = x.stored[field.name][i]
-    (slope, stacked, stored), sums = jax.lax.scan(
-        backward, (slope, stacked, stored), (jnp.arange(stack.length), inputs), reverse=True
-    )
 
-    grads = jax.tree.map(jnp.add, from_head, pull_embed(slope)[0])
-    x = _with(x, {}, {}, averaged(grads, x.shard_axes))
-    runner = run(x)
-    # Now as if that one run had been of the stack too.
-    runner.x = _with(x, stacked, stored, grads | stacked)
-    runner.x.skip, runner.x.sums = x.skip, x.sums
-    for stage, by_name in zip(chain.stages, sums, strict=True):
-        for name, by_leaf in by_name.items():
-            x.sums.setdefault(stage, {}).setdefault(name, {}).update(by_leaf)
-    new = runner.finish()
-    new |= {name: column.build(runner.x.stored[name]) for name, column in columns.items()}
-    return (
-        *memory.sent_home((tree.build(runner.x.weights or ()), state._replace(**new)), homes),
-        loss,
-        aux,
-    )
+    def layer(carry: tuple[ByLeaf, Any], inputs: tuple[jax.Array, PyTree]) -> Any:
+        (slope, whole), (index, given) = carry, inputs
+        layers = Layers(x.plan.tree, index)
+        (own, own_stored), fixed = jax.tree.map(layers.select, (whole, frozen))
+
+        def recompute(own: ByLeaf, floats: ByLeaf) -> ByLeaf:
+            return _floats(block(own | fixed, with_leaves(Tree(given), floats)))
+
+        grads, slope = jax.vjp(recompute, own, _floats(given))[1](slope)
+        # Or XLA could read the old weights after they are overwritten, at the cost of a copy.
+        grads, slope = jax.lax.optimization_barrier((grads, slope))
+        grads = averaged(grads, x.shard_axes)
+        done = update(_with(x, own, own_stored, grads, layers=layers, hold={}, sums={})).x
+        put = functools.partial(put_layer, index=index)
+        whole = jax.tree.map(put, whole, _arrays_of(done, weights, stored))
+        return (slope, whole), [done.sums.get(stage, {}) for stage in x.plan.stages]
+
+    start, indices = (slope, (weights, stored)), jnp.arange(stack.length)
+    (slope, whole), sums = jax.lax.scan(layer, start, (indices, inputs), reverse=True)
+    return slope, *whole, sums
 
 
 def _with(
@@ -135,9 +146,6 @@ def _with(
         stored={
             f: [stored.get(f, {}).get(i, s) for i, s in enumerate(c)] for f, c in x.stored.items()
         },
-        skip=None,
-        hold={},
-        sums={},
         **changes,
     )
 
@@ -153,14 +161,6 @@ def _floats(carry: PyTree) -> ByLeaf:
     """The part of a carry that has a gradient."""
     tree = Tree(carry)
     return {i: tree.leaves[i] for i in tree.floats}
-
-
-def _of_floats(function: Callable[..., PyTree]) -> Callable[..., tuple[ByLeaf, PyTree]]:
-    def split(*args: Any) -> tuple[ByLeaf, PyTree]:
-        result = function(*args)
-        return _floats(result), result
-
-    return split
 
 
 @jax.custom_vjp
@@ -196,8 +196,8 @@ def _check_chain(chain: Chain, plan: Plan, released: Sequence[int], stack: str) 
         if Scope.TREE in scopes:
             raise ValueError(
                 f"release=True updates a layer before the whole gradient exists, but the chain's "
-                f"{name} needs its global norm. Drop clip_norm, skip_nonfinite and skip_spikes, and "
-                f"chain clip_per_leaf(stack={stack!r}) in their place, {_REMEDY}"
+                f"{name} needs its global norm. Drop clip_norm, skip_nonfinite and skip_spikes, "
+                f"and chain clip_per_leaf(stack={stack!r}) in their place, {_REMEDY}"
             )
         if scopes and not all(plan.layer_axes[stage][i] for i in released):
             raise ValueError(

@@ -8,13 +8,13 @@ import platform
 import sys
 import threading
 import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 
-from adamw_jax._backends.cpu import abi, loop, runtime
+from adamw_jax._backends.cpu import abi, runtime
 from adamw_jax._backends.cpu.translate import Cpu
-from adamw_jax._backends.kernel import Kernel
 
 _LOCK = threading.Lock()
 
@@ -25,14 +25,14 @@ class Host(NamedTuple):
     cpu: Cpu
 
 
-def target(kernel: Kernel) -> str | None:
-    """The name of the FFI target that runs `kernel`, or None if there can be none."""
+def target(source: Callable[[Cpu], str]) -> str | None:
+    """The name of the FFI target with this LLVM IR, or None if there can be none."""
     with _LOCK:
         host = _host()
         if host is None:
             return None
         try:
-            return _register(loop.source(kernel, host.cpu))
+            return _register(source(host.cpu))
         except abi.Unsupported:
             return None
 

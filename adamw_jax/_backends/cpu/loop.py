@@ -17,11 +17,15 @@ def source(kernel: Kernel, cpu: Cpu) -> str:
     code = Translator(cpu)
     body = _body(kernel, code)
     return "\n".join(
-        [_PRELUDE, pages.source(), *code.declarations, body, _stretch(kernel, cpu.lanes)]
+        [PRELUDE, pages.source(), *code.declarations, body, _stretch(kernel, cpu.lanes)]
     )
 
 
-_PRELUDE = """
+STRETCH_PARAMETERS = (
+    "ptr %args, ptr %rets, i64 %leaves, i64 %leaf, i64 %size, i64 %index, i64 %count, i64 %tag, "
+    "i64 %layer, i64 %partial"
+)
+PRELUDE = """
 declare ptr @adamw_jax_dispatch(ptr, ptr)
 declare ptr @memcpy(ptr, ptr, i64)
 declare void @llvm.prefetch.p0(ptr, i32, i32, i32)
@@ -145,6 +149,7 @@ def _stretch(kernel: Kernel, lanes: int) -> str:
                 setup.append(f"call void @advise(ptr {x}.data, i64 {x}.size, i64 %index)")
                 copy_out.append(f"call ptr @memcpy(ptr {x}.tail, ptr {x}.pad, i64 {x}.bytes)")
     return _STRETCH.format(
+        parameters=STRETCH_PARAMETERS,
         lanes=lanes,
         setup="\n".join(setup),
         copy_in="\n".join(copy_in),
@@ -155,8 +160,7 @@ def _stretch(kernel: Kernel, lanes: int) -> str:
 
 
 _STRETCH = """
-define internal void @stretch(ptr %args, ptr %rets, i64 %leaves, i64 %leaf, i64 %size, i64 %index,
-                              i64 %count, i64 %tag, i64 %layer, i64 %partial) {{
+define internal void @stretch({parameters}) {{
   %rest = urem i64 %count, {lanes}
   %whole = sub i64 %count, %rest
   {setup}

@@ -12,7 +12,7 @@ import numpy as np
 from jax.interpreters import mlir
 from jax.sharding import PartitionSpec
 
-from adamw_jax._backends.cpu import build, runtime
+from adamw_jax._backends.cpu import build, loop, runtime
 from adamw_jax._backends.cpu.donation import Donations
 from adamw_jax._backends.kernel import Kernel, Use
 
@@ -35,7 +35,8 @@ def lower(
     use: Use,
 ) -> list[Any] | None:
     """The kernel's results as MLIR values, or None if plain XLA must run it."""
-    target = build.target(kernel) if _runs_whole_on_this_cpu(ctx) else None
+    source = functools.partial(loop.source, kernel)
+    target = build.target(source) if runs_whole_on_this_cpu(ctx) else None
     if target is None:
         return None
     typed: list[Typed] = list(zip(operands, ctx.avals_in, strict=True))
@@ -60,14 +61,14 @@ def lower(
         table = runtime.table(sizes[part], tags[part], layers[part])
         avals = list(output_avals[part.start * width : part.stop * width])
         aliases = {
-            len(scalars) + i * len(leaf) + source: i * width + result
+            len(scalars) + i * len(leaf) + given: i * width + result
             for i, leaf in enumerate(leaves[part] if in_place else ())
-            for source, result in donations.pairs(
+            for given, result in donations.pairs(
                 kernel, [x for x, _ in leaf], returned=use is Use.IN_PLACE
             ).items()
         }
-        for source, result in aliases.items():
-            avals[result] = reshaped(avals[result], args[source][1].shape)
+        for given, result in aliases.items():
+            avals[result] = reshaped(avals[result], args[given][1].shape)
         count = len(avals)
         if sum_avals:  # The loop adds to partial sums, which start as zeros.
             owners.append(
@@ -134,7 +135,7 @@ def _zeros(avals: Sequence[Any]) -> list[jax.Array]:
     return [jnp.zeros(aval.shape, aval.dtype) for aval in avals]
 
 
-def _runs_whole_on_this_cpu(ctx: mlir.LoweringRuleContext) -> bool:
+def runs_whole_on_this_cpu(ctx: mlir.LoweringRuleContext) -> bool:
     """An exported program runs elsewhere, and XLA would gather a sharded operand to call a loop."""
     module = ctx.module_context
     if module.lowering_parameters.for_export or list(module.platforms) != ["cpu"]:
