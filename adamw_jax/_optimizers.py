@@ -56,7 +56,7 @@ def adamw(
         skip_nonfinite: Skip a step whose gradient is not finite, up to 100 in a row.
             By default it is on when `clip_norm` is set.
         groups: `Group`s with settings of their own. The first match wins.
-        moments: "float32" (8 bytes a parameter), "bfloat16" (4) or "packed16" (2).
+        moments: "float32" (8 bytes a parameter), "bfloat16" (4), "packed16" (2) or "packed8" (1).
         rounding: For 16-bit weights: "stochastic", "compensated" (2 more bytes) or "nearest".
         seed: Of the stochastic rounding.
         nesterov: Nesterov momentum, as in `optax.nadamw`.

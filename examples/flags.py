@@ -19,7 +19,7 @@ class Parser(argparse.ArgumentParser):
         add("--lr", type=rate, default=lr, help="the peak learning rate")
         dtypes = ["float32", "bfloat16", "float16"]
         add("--dtype", choices=dtypes, default=dtype, help="how the weights are stored")
-        formats = ["float32", "bfloat16", "packed16"]
+        formats = ["float32", "bfloat16", "packed16", "packed8"]
         add("--moments", choices=formats, default=moments, help="how Adam's state is stored")
 
     def error(self, message: str) -> NoReturn:

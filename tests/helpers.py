@@ -17,12 +17,13 @@ from adamw_jax._engine.state import State
 
 ROOT = Path(__file__).parent.parent
 SHAPES = {"embed": {"embedding": (8, 16)}, "dense": {"kernel": (16, 24), "bias": (24,)}}
-MOMENTS = ["float32", "bfloat16", "packed16"]
+MOMENTS = ["float32", "bfloat16", "packed16", "packed8"]
 FORMATS = {
     "float32": ("float32", {}),
     "bf16": ("bfloat16", {}),
     "bf16-bf16": ("bfloat16", {"moments": "bfloat16"}),
     "bf16-packed16": ("bfloat16", {"moments": "packed16"}),
+    "bf16-packed8": ("bfloat16", {"moments": "packed8"}),
     "fp16-compensated": ("float16", {"moments": "packed16", "rounding": "compensated"}),
 }
 each_format = pytest.mark.parametrize(("dtype", "options"), FORMATS.values(), ids=FORMATS)

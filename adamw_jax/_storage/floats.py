@@ -38,17 +38,34 @@ def at_least(x: jax.Array, limit: Any) -> jax.Array:
     return jnp.where(x < limit, limit, x)
 
 
+def within(x: jax.Array, limit: Any) -> jax.Array:
+    return at_most(at_least(x, -limit), limit)
+
+
+def larger(x: jax.Array, y: jax.Array) -> jax.Array:
+    """`maximum` of two float32s, not both negative. As integers, it is one instruction."""
+    return from_bits(jnp.maximum(to_bits(x).astype(np.int32), to_bits(y).astype(np.int32)))
+
+
+def smaller(x: jax.Array, y: jax.Array) -> jax.Array:
+    return from_bits(jnp.minimum(to_bits(x).astype(np.int32), to_bits(y).astype(np.int32)))
+
+
+def with_sign(magnitude: jax.Array, x: jax.Array) -> jax.Array:
+    return from_bits(to_bits(magnitude) | to_bits(x) & SIGN)
+
+
 def to_grid(magnitude: jax.Array, smallest_normal: float) -> jax.Array:
     """A pattern whose high bits count a small float's values, its subnormal ones included.
 
     Those are evenly spaced below `smallest_normal`, so they are moved into the octave under it.
     """
-    return to_bits(at_least(magnitude, 0.5 * magnitude + 0.5 * smallest_normal))
+    return to_bits(larger(magnitude + magnitude, magnitude + smallest_normal)) - 2**23
 
 
 def from_grid(bits: jax.Array, smallest_normal: float) -> jax.Array:
     x = from_bits(bits)
-    return at_most(x, 2 * x - smallest_normal)
+    return smaller(x, x + x - smallest_normal)
 
 
 def stochastic(x: jax.Array, dtype: Any, noise: jax.Array) -> jax.Array:
@@ -78,7 +95,7 @@ def _round(dtype: np.dtype, x: jax.Array, noise: jax.Array | None) -> jax.Array:
         return lax.bitcast_convert_type((bits >> 16).astype(np.uint16), dtype)
     tiny = float(info.smallest_normal)
     bits = carry(to_grid(at_most(jnp.abs(x), largest), tiny)) >> dropped << dropped
-    rounded = from_bits(to_bits(from_grid(bits, tiny)) | to_bits(x) & SIGN)
+    rounded = with_sign(from_grid(bits, tiny), x)
     return jnp.where(jnp.abs(x) < np.inf, rounded, x).astype(dtype)
 
 

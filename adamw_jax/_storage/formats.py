@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Collection
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +10,27 @@ import numpy as np
 
 from adamw_jax._backends import Arrays
 from adamw_jax._dtypes import real_dtype, working_dtype
-from adamw_jax._storage import floats, packed16
-from adamw_jax._storage.noise import Quantity
+from adamw_jax._storage import floats, packed8, packed16
+from adamw_jax._storage.noise import Noise, Quantity
 
-MomentsName = Literal["float32", "bfloat16", "packed16"]
-MOMENTS = ("float32", "bfloat16", "packed16")
+MomentsName = Literal["float32", "bfloat16", "packed16", "packed8"]
+MOMENTS = ("float32", "bfloat16", "packed16", "packed8")
+
+
+class Packing(NamedTuple):
+    """A format that keeps both moments in one integer, in the field `slot`."""
+
+    slot: str
+    dtype: type
+    decode: Callable[[jax.Array], tuple[jax.Array, jax.Array]]
+    encode: Callable[[jax.Array, jax.Array, Noise], jax.Array]
+    check: Callable[[float | None, float | None, float | None], None]
+
+
+_PACKINGS = {
+    "packed16": Packing("packed", np.uint16, packed16.decode, packed16.encode, packed16.check),
+    "packed8": Packing("packed8", np.uint8, packed8.decode, packed8.encode, packed8.check),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +45,11 @@ class Format:
 
     def field(self, slot: str, main: "Format") -> str:
         """The state's marker names the optimizer's own format. A group's shows in its fields."""
-        return slot if self.name in (main.name, "packed16") else f"{slot}_{self.name}"
+        return slot if self.packing or self.name == main.name else f"{slot}_{self.name}"
+
+    @property
+    def packing(self) -> Packing | None:
+        return _PACKINGS.get(self.moments)
 
     @property
     def is_rounded(self) -> bool:
@@ -41,11 +61,11 @@ class Format:
 
     @property
     def slots(self) -> tuple[str, ...]:
-        return ("packed",) if self.moments == "packed16" else self.quantities
+        return (self.packing.slot,) if self.packing else self.quantities
 
     def dtype(self, slot: str, leaf_dtype: Any) -> np.dtype:
-        if slot == "packed":
-            return np.dtype(np.uint16)
+        if self.packing:
+            return np.dtype(self.packing.dtype)
         if self.moments == "bfloat16":
             return jnp.dtype(jnp.bfloat16)
         if slot == "mu":
@@ -54,21 +74,20 @@ class Format:
 
     def decode(self, stored: Arrays) -> Arrays:
         """The quantities, in float32 or wider."""
-        if self.moments == "packed16":
-            return dict(zip(("mu", "nu"), packed16.decode(stored["packed"]), strict=True))
+        if self.packing:
+            m, v = self.packing.decode(stored[self.packing.slot])
+            return {"mu": m, "nu": v}
         return {slot: stored[slot].astype(working_dtype(stored[slot].dtype)) for slot in self.slots}
 
-    def encode(self, moments: Arrays, draw: Callable[[Quantity], jax.Array]) -> Arrays:
-        """`draw` gives the random bits for a quantity that is rounded."""
-        if self.moments == "packed16":
-            bits = draw(Quantity.MU), draw(Quantity.NU)
-            return {"packed": packed16.encode(moments["mu"], moments["nu"], *bits)}
+    def encode(self, moments: Arrays, noise: Noise) -> Arrays:
+        if self.packing:
+            return {self.packing.slot: self.packing.encode(moments["mu"], moments["nu"], noise)}
         stored = {}
         for slot in self.slots:
             x = moments[slot]
             dtype = self.dtype(slot, x.dtype)
             if dtype.itemsize == 2:
-                x = floats.stochastic(x, dtype, draw(Quantity[slot.upper()]))
+                x = floats.stochastic(x, dtype, noise(Quantity[slot.upper()]))
             stored[slot] = x
         return stored
 

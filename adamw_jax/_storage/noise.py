@@ -22,7 +22,7 @@ _GOLDEN, _MIX_1, _MIX_2 = np.uint32(0x9E3779B1), np.uint32(0x85EBCA6B), np.uint3
 class Quantity(enum.IntEnum):
     """What is rounded. Each value is an odd multiplier that makes its own bits from the hash."""
 
-    WEIGHT = 0x7FEB352D
+    WEIGHT = 0x99E3779B  # Spreads neighbouring bfloat16 values of `stir` by the golden ratio.
     MU = 0x846CA68B
     NU = 0x2C1B3C6D
     NU_MAX = 0x297A2D39
@@ -30,8 +30,8 @@ class Quantity(enum.IntEnum):
     MEAN = 0x735A2D97
 
 
-Noise = Callable[[Quantity], jax.Array]
-"""Gives an element's random bits for each quantity."""
+Noise = Callable[..., jax.Array]
+"""`draw` for one element: it takes the quantity, and may take `stir`."""
 
 
 def leaf_tag(name: str) -> int:
@@ -49,21 +49,19 @@ def step_key(seed: Number, count: jax.Array, shard_axes: Sequence[str] = ()) -> 
     return first, _mix(first + _GOLDEN)
 
 
-def draw(key: Key, at: Position, quantity: Quantity) -> jax.Array:
-    """Uniform uint32s, of which the high bits are the best. Compilers share the hash itself."""
+def draw(key: Key, at: Position, quantity: Quantity, stir: jax.Array | None = None) -> jax.Array:
+    """Uniform uint32s, of which the high bits are the best. Compilers share the hash itself.
+
+    A float32 `stir` shifts them by an amount that depends on it, which leaves them uniform. Its low
+    bits, in which back ends differ, are left out.
+    """
     stream = at.tag + at.high * _MIX_2
     x = at.low * _GOLDEN + (key[0] + stream * _MIX_1)
-    x = (x ^ x >> 16) * _MIX_1 ^ (key[1] + stream)
-    return (x ^ x >> 15) * np.uint32(quantity)
-
-
-def stirred(bits: jax.Array, x: jax.Array) -> jax.Array:
-    """Uniform bits, shifted by an amount that depends on the float32 `x`, so still uniform.
-
-    The low bits of `x`, in which back ends differ, are left out. The multiplier spreads
-    neighbouring bfloat16 values by the golden ratio, which is as evenly as can be.
-    """
-    return bits + (to_bits(jax.lax.stop_gradient(x)) >> 12) * np.uint32(0x99E3779B)
+    x = (x ^ x >> 16 ^ key[1] + stream) * _MIX_1
+    x ^= x >> 15
+    if stir is not None:
+        x += to_bits(jax.lax.stop_gradient(stir)) >> 12
+    return x * np.uint32(quantity)
 
 
 def evenly_spread(counter: jax.Array, name: str) -> jax.Array:

@@ -25,7 +25,7 @@ from adamw_jax._engine.stage import (
 from adamw_jax._leaves.groups import Group
 from adamw_jax._leaves.tree import Tree
 from adamw_jax._storage import floats, residual
-from adamw_jax._storage.noise import Noise, Quantity, stirred
+from adamw_jax._storage.noise import Noise, Quantity
 
 RoundingName = Literal["stochastic", "compensated", "nearest"]
 RESIDUAL = Field("residual", Scope.ELEMENT, np.int16, start=residual.first)
@@ -43,7 +43,7 @@ def _stochastic(
     update_dtype: np.dtype | None,
 ) -> Result:
     # A fresh state counts from 0 again, and the step alone would bring the same bits back.
-    bits = stirred(noise(Quantity.WEIGHT), gradient)
+    bits = noise(Quantity.WEIGHT, stir=gradient)
     new = floats.stochastic(weight.astype(np.float32) + update, weight.dtype, bits)
     if update_dtype is None:
         return Result(new_weight=new)

@@ -8,10 +8,12 @@ import optax
 import pytest
 
 import adamw_jax as aj
+from benchmarks.formats import GRADIENTS
 from tests import helpers
 from tests.helpers import MOMENTS, each_format, each_way, random_tree, repeat, run, wide
 
-each_moments = pytest.mark.parametrize("moments", MOMENTS)
+# packed8's coarser bounds are in test_packed8.py.
+each_moments = pytest.mark.parametrize("moments", [name for name in MOMENTS if name != "packed8"])
 each_rounding = pytest.mark.parametrize("rounding", ["stochastic", "compensated"])
 
 
@@ -145,6 +147,9 @@ def test_a_later_member_can_scale_the_step():
     ("options", "reason"),
     [
         ({"b1": 0.99}, "no bound"),
+        ({"b1": 0.995, "b2": 0.999}, "too coarse"),
+        ({"b2": 0.99999}, "one gradient takes it to 32"),
+        ({"eps": 1e-15}, "eps of 1e-11"),
         ({"groups": [aj.Group("*", b2=0.5)]}, "no bound"),
         ({"amsgrad": True}, "no room"),
         ({"mu_dtype": jnp.bfloat16}, "conflicts"),
@@ -155,7 +160,66 @@ def test_what_packed16_cannot_do_is_refused_at_construction(options, reason):
         aj.adamw(0.1, moments="packed16", **options)
 
 
-@pytest.mark.parametrize(("moments", "size"), [("float32", 8), ("bfloat16", 4), ("packed16", 2)])
+@pytest.mark.parametrize(("moments", "size"), list(zip(MOMENTS, (8, 4, 2, 1), strict=True)))
 def test_bytes_a_parameter(moments, size):
     leaves = jax.tree.leaves(adamw(moments).init(full(1)))
     assert sum(x.nbytes for x in leaves if x.ndim) == size * 128 * 128
+
+
+@pytest.mark.parametrize("size", [1e-9, 3e-8, 2e-7, 1e-5])
+@pytest.mark.parametrize("kind", ["constant", "gaussian"])
+def test_a_float16_first_moment_takes_float32s_steps_below_its_range(kind, size):
+    grads = jnp.float32(size * GRADIENTS[kind](np.random.default_rng(0), (300, 512)))
+
+    def steps(**options):
+        tx = aj.scale_by_adam(**options)
+        return jax.lax.scan(lambda s, g: tx.update(g, s)[::-1], tx.init(grads[0]), grads)[1]
+
+    ours, exact = steps(mu_dtype=jnp.float16), steps()
+    assert np.abs(ours).max() < 2 * np.abs(exact).max()
+    assert np.abs(ours.sum(0)).mean() == pytest.approx(np.abs(exact.sum(0)).mean(), rel=0.1)
+
+
+@pytest.mark.parametrize("moments", ["packed16", "packed8"])
+@pytest.mark.parametrize("size", [1e6, 1e12, 1e30])
+def test_gradients_above_a_packed_range_take_steps_of_the_usual_length(moments, size):
+    grads = full(size, "float32")
+    assert direction_after(moments, grads, 500, grads).mean() == pytest.approx(1, rel=0.1)
+
+
+@pytest.mark.parametrize("moments", ["packed16", "packed8"])
+@pytest.mark.parametrize("bad", [np.nan, -np.nan, np.inf, np.uint32(2**32 - 1).view(np.float32)])
+def test_a_packed_state_remembers_a_non_finite_gradient(moments, bad, backend):
+    tx, ones = aj.scale_by_adam(moments=moments), full(1, "float32")
+    step, state = tx.update(ones.at[0].set(bad), tx.init(ones))
+    for x in (step, tx.update(ones, state)[0], *aj.get_moments(state)[1:]):
+        assert np.isnan(x[0]).all()
+        assert np.isfinite(x[1:]).all()
+
+
+def three_steps(tx):
+    params, grads = random_tree(0, shapes=(4, 4)), random_tree(1, steps=3, shapes=(4, 4))
+    return jnp.sum(run(tx, params, grads, helpers.stock)[0] ** 2)
+
+
+@pytest.mark.parametrize(("name", "value"), [("b1", 0.0), ("b1", 0.9), ("b2", 0.0), ("b2", 0.95)])
+def test_the_derivative_in_a_beta_is_optaxs(name, value):
+    def slope(adam):
+        return jax.grad(lambda x: three_steps(adam(0.1, **{"b2": 0.9, name: x}, eps_root=0.1)))(
+            value
+        )
+
+    assert float(slope(aj.adam)) == pytest.approx(float(slope(optax.adam)), rel=1e-3)
+
+
+@pytest.mark.parametrize("moments", ["packed16", "packed8"])
+def test_a_derivative_through_packed_moments_is_refused_but_not_one_beside_them(moments):
+    with pytest.raises(TypeError, match="drop their derivative"):
+        jax.grad(lambda b2: three_steps(aj.adam(0.1, b2=b2, moments=moments)))(0.95)
+
+    def loss(lr):
+        return three_steps(aj.adam(lr, moments=moments))
+
+    assert float(jax.grad(loss)(0.1)) == pytest.approx(
+        float(loss(0.11) - loss(0.09)) / 0.02, rel=1e-2
+    )

@@ -18,6 +18,7 @@ STORAGE = {
     "float32": {},
     "bfloat16": {"moments": "bfloat16"},
     "packed16": {"moments": "packed16"},
+    "packed8": {"moments": "packed8"},
     "mu_bfloat16": {"mu_dtype": "bfloat16"},
     "mu_float16": {"mu_dtype": "float16"},
     "amsgrad": {"amsgrad": True},
@@ -128,12 +129,36 @@ def test_another_format_is_an_error_and_converts_on_request(old, tmp_path):
             continue
         before, after = aj.get_moments(state), aj.get_moments(aj.convert_state(tx, state, params))
         assert after.count == 5
+        if new == "packed8":  # It keeps the step's direction, and the root within its own gap.
+            (m, v), (old_m, old_v) = ((x.mu["dense"], x.nu["dense"]) for x in (after, before))
+            assert np.all(np.abs(np.log2(v["kernel"] / old_v["kernel"])) <= 2)
+            ratios = [x["kernel"] / np.sqrt(y["kernel"]) for x, y in ((m, v), (old_m, old_v))]
+            np.testing.assert_allclose(*ratios, rtol=1 / 3, atol=0.1)
+            continue
         np.testing.assert_allclose(
             after.nu["dense"]["kernel"], before.nu["dense"]["kernel"], rtol=0.07
         )
         np.testing.assert_allclose(
             after.mu["dense"]["kernel"], before.mu["dense"]["kernel"], rtol=0.13, atol=1e-3
         )
+
+
+def assert_same_or_neighbours(a, b):
+    """Float32 and integer fields agree, and rounded moments are at most one code apart."""
+
+    def codes(x):
+        if x.dtype.kind != "u":
+            return x.view(np.uint16)
+        code = x.astype(int)
+        if x.dtype == np.uint8:  # The root, and the signed ratio.
+            return code // 11, (code % 11 + 1) // 2 * (-1) ** (code % 11)
+        return code & 1023, (code >> 10 & 31) * (-1) ** (code >> 15)
+
+    for x, y in zip(*(jax.tree.leaves(jax.device_get(s)) for s in (a, b)), strict=True):
+        if x.dtype.name in ("uint8", "uint16", "bfloat16", "float16"):
+            np.testing.assert_allclose(np.int64(codes(x)), np.int64(codes(y)), atol=1)
+        else:
+            assert_same_run(x, y)
 
 
 @pytest.mark.parametrize("name", STORAGE)
@@ -151,8 +176,8 @@ def test_saved_states_of_format_version_1_open_and_take_the_same_next_step(name)
     assert jax.tree.map(lambda x: x.dtype, saved) == jax.tree.map(lambda x: x.dtype, like)
     params, state = aj.step(tx, saved["grads"], saved["now"][1], saved["now"][0])
     expected_params, expected_state = saved["next"]
-    assert_same_run(state, expected_state)
-    # The random bits are no part of the format, so a weight may round to its other neighbour.
+    # The random bits are no part of the format, so what is rounded may go to its other neighbour.
+    assert_same_or_neighbours(state, expected_state)
     for x, y in zip(*map(jax.tree.leaves, (params, expected_params)), strict=True):
         gap = float(jnp.finfo(x.dtype).eps) * (name != "compensated") + 1e-6
         np.testing.assert_allclose(*helpers.wide((x, y)), rtol=gap)

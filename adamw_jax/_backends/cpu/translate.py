@@ -135,6 +135,9 @@ class Translator:
                 return self.emit(f"fcmp {'u' if name == 'ne' else 'o'}{name} {pair}")
             if name == "neg":
                 return self.emit(f"fneg {self.typed(x)}")
+            if name == "rsqrt":
+                root = Vector(self.intrinsic("sqrt", x), dtype)
+                return self.binary("fdiv", self.constant(1, dtype), root).name
             if name in ("abs", "sqrt", "min", "max"):
                 llvm_name = {"abs": "fabs", "min": "minimum", "max": "maximum"}.get(name, name)
                 return self.intrinsic(llvm_name, *args)
