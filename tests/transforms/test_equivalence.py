@@ -119,8 +119,8 @@ def test_the_three_transforms_are_adamw(chain, dtype, options):
         aj.add_decayed_weights(0.1),
         aj.scale_by_lr(SCHEDULE, rounding=options.get("rounding", "stochastic")),
     )
-    expected = run(aj.adamw(SCHEDULE, **options), params, grads)[0]
     for way in (aj.step, stock):
+        expected = run(aj.adamw(SCHEDULE, **options), params, grads, way)[0]
         helpers.assert_same_run(run(tx, params, grads, way)[0], expected)
 
 
