@@ -13,7 +13,7 @@ from jax.experimental.layout import Format, Layout
 
 import adamw_jax as aj
 from adamw_jax._backends import Leaf, Use, map_leaves
-from adamw_jax._backends.cpu import build, runtime
+from adamw_jax._backends.cpu import build, fission, runtime
 from tests import helpers
 from tests.helpers import (
     assert_same_bits,
@@ -241,3 +241,19 @@ def test_under_pmap_the_loop_is_in_place_too():
     program = step.lower(params, params, jax.pmap(tx.init)(params)).compile()
     assert uses_loop(program.as_text())
     assert program.memory_analysis().temp_size_in_bytes < 40_000
+
+
+def long_chain(scalars, x, at):
+    y, early = x["x"], x["x"] > 3  # A flag cannot be handed on, so no cut falls in its life.
+    for i in range(60):
+        y = (y * 3 + at.low + i) >> 1
+        y = jnp.where(early, y, y.astype("uint8").astype("uint32")) if i == 3 else y
+    return {"x": y ^ x["x"]}, {"total": (y & 7).astype("float32")}
+
+
+def test_a_rule_long_enough_to_run_in_parts_gives_xlas_results(monkeypatch):
+    def function(arrays):
+        return map_leaves(long_chain, (), [Leaf({"x": x}) for x in arrays], Use.IN_PLACE)
+
+    sizes = [1, fission.BLOCK - 1, fission.BLOCK, 3 * fission.BLOCK + 70]
+    assert_same_bits(*both(monkeypatch, function, [np.arange(n, dtype=np.uint32) for n in sizes]))

@@ -76,8 +76,9 @@ def _host() -> Host | None:
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))  # XLA's threads may outlive Python.
     cpu = Cpu(
-        # Four registers of float32: a rule is one long dependency chain, which these overlap.
-        lanes=64 if features.get("avx512bw") else 32 if features.get("avx2") else 16,
+        # Several registers of float32, whose chains of instructions overlap: four on AVX-512 and
+        # NEON, and two on AVX2, which has half as many registers.
+        lanes=64 if features.get("avx512bw") else 16,
         converts_float16=features.get("f16c") or platform.machine() in ("aarch64", "arm64"),
         converts_bfloat16=features.get("avx512bf16", False),
     )

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from adamw_jax._backends.cpu import pages
+from adamw_jax._backends.cpu import fission, pages
 from adamw_jax._backends.cpu.abi import Unsupported
 from adamw_jax._backends.cpu.translate import Cpu, Translator, Vector
 from adamw_jax._backends.kernel import Kernel, Signature
@@ -28,6 +28,7 @@ STRETCH_PARAMETERS = (
 PRELUDE = """
 declare ptr @adamw_jax_dispatch(ptr, ptr)
 declare ptr @memcpy(ptr, ptr, i64)
+declare i64 @llvm.smin.i64(i64, i64)
 declare void @llvm.prefetch.p0(ptr, i32, i32, i32)
 
 define ptr @handler(ptr %frame) {
@@ -56,33 +57,31 @@ def _body(kernel: Kernel, code: Translator) -> str:
     first, high, tag, valid = (code.splat(emit(f"trunc i64 {w} to i32"), _UINT32) for w in words)
     ramp = Vector(f"<{', '.join(f'i32 {lane}' for lane in range(code.lanes))}>", _UINT32)
     first = code.binary("add", first, ramp)
-    low = Vector("%low", _UINT32)
-    lines += ["br label %loop", "loop:", "%i = phi i64 [0, %entry], [%next, %loop]"]
-    lines.append(f"%low = phi {code.type(_UINT32)} [{first.name}, %entry], [%next_low, %loop]")
-    for j, (_, dtype) in enumerate(kernel.sums):
-        start = "[zeroinitializer, %entry]"
-        lines.append(f"%so_far{j} = phi {code.type(dtype)} {start}, [%total{j}, %loop]")
 
+    start = len(lines)
+    low = code.binary("add", first, code.splat(emit("trunc i64 %i to i32"), _UINT32))
+    code.results[low.name] = low.dtype
     elements = []
     for j, (_, dtype) in enumerate(kernel.elements):
         address = emit(f"getelementptr {code.element(dtype)}, ptr %in{j}, i64 %i")
-        for line in range(0, code.lanes * dtype.itemsize, _CACHE_LINE):
-            ahead = emit(f"getelementptr i8, ptr {address}, i64 {_PREFETCH_BYTES + line}")
-            lines.append(f"call void @llvm.prefetch.p0(ptr {ahead}, i32 0, i32 3, i32 1)")
         elements.append(Vector(emit(f"load {code.type(dtype)}, ptr {address}, align 1"), dtype))
     results = code.jaxpr(kernel.jaxpr, [*scalars, *elements, *layer_scalars, low, high, tag])
     outputs, terms = results[: len(kernel.outputs)], results[len(kernel.outputs) :]
+    effects = []
     for j, x in enumerate(outputs):
         address = emit(f"getelementptr {code.element(x.dtype)}, ptr %out{j}, i64 %i")
-        lines.append(f"store {code.typed(x)}, ptr {address}, align 1")
+        effects.append(f"store {code.typed(x)}, ptr {address}, align 1")
     for j, x in enumerate(terms):
         if x.dtype not in (np.float32, np.float64):
             raise Unsupported(f"a sum of {x.dtype}")
-        lines.append(f"%total{j} = fadd contract {code.typed(x)}, %so_far{j}")
-    stride = code.constant(code.lanes, _UINT32)
-    lines.append(f"%next_low = add {code.typed(low)}, {stride.name}")
-    lines += [f"%next = add i64 %i, {code.lanes}", "%more = icmp slt i64 %next, %count"]
-    lines += ["br i1 %more, label %loop, label %done", "done:"]
+        effects.append(f"%total{j} = fadd contract {code.typed(x)}, %so_far{j}")
+
+    body, effects = fission.simplify(lines[start:], effects)
+    invariant, body = fission.hoist(body)
+    fit = {name: d for name, d in code.results.items() if d.kind != "b" and d.itemsize <= 4}
+    buffers, parts = fission.cut(body, effects, {name: code.type(d) for name, d in fit.items()})
+    lines[start:] = [*buffers, *invariant, *_loops(kernel, code, parts)]
+
     counts = f"<{code.lanes} x i1> " + emit(f"icmp ult {code.typed(ramp)}, {valid.name}")
     for j, x in enumerate(terms):
         one, vector = code.element(x.dtype), code.type(x.dtype)
@@ -98,6 +97,46 @@ def _body(kernel: Kernel, code: Translator) -> str:
     parameters = ", ".join(["ptr %args, i64 %index, i64 %count, i64 %valid, i64 %tag", *pointers])
     head = f"define internal void @body({parameters}) noinline {{"
     return "\n".join([head, "entry:", *lines, "ret void", "}"])
+
+
+def _loops(kernel: Kernel, code: Translator, parts: list[list[str]]) -> list[str]:
+    """For each block of elements, a loop for each part. The last one adds to the sums."""
+    last = f"%part{len(parts) - 1}"
+    sums = [(j, code.type(dtype)) for j, (_, dtype) in enumerate(kernel.sums)]
+    lines = ["br label %block", "block:", "%start = phi i64 [0, %entry], [%end, %part_end]"]
+    for j, vector in sums:
+        lines.append(f"%before{j} = phi {vector} [zeroinitializer, %entry], [%total{j}, %part_end]")
+    lines += [
+        f"%full = add i64 %start, {fission.BLOCK if len(parts) > 1 else '%count'}",
+        "%end = call i64 @llvm.smin.i64(i64 %full, i64 %count)",
+        "br label %part0",
+    ]
+    for k, part in enumerate(parts):
+        this = f"%part{k}"
+        came_from = f"%part{k - 1}" if k else "%block"
+        lines += [f"part{k}:", f"%i.{k} = phi i64 [%start, {came_from}], [%next{k}, {this}]"]
+        for j, vector in sums if this == last else ():
+            lines.append(
+                f"%so_far{j} = phi {vector} [%before{j}, {came_from}], [%total{j}, {this}]"
+            )
+        lines.append(f"%at.{k} = sub i64 %i.{k}, %start")
+        # Each part fetches its share of the inputs ahead, so that the memory never rests.
+        for j, (_, dtype) in list(enumerate(kernel.elements))[k :: len(parts)]:
+            here = f"%here{j}"
+            lines.append(f"{here} = getelementptr {code.element(dtype)}, ptr %in{j}, i64 %i.{k}")
+            for line in range(0, code.lanes * dtype.itemsize, _CACHE_LINE):
+                lines += [
+                    f"{here}.{line} = getelementptr i8, ptr {here}, i64 {_PREFETCH_BYTES + line}",
+                    f"call void @llvm.prefetch.p0(ptr {here}.{line}, i32 0, i32 3, i32 1)",
+                ]
+        lines += [
+            *part,
+            f"%next{k} = add i64 %i.{k}, {code.lanes}",
+            f"%more{k} = icmp slt i64 %next{k}, %end",
+            f"br i1 %more{k}, label {this}, label %part{'_end' if this == last else k + 1}",
+        ]
+    lines += ["part_end:", "%more = icmp slt i64 %end, %count"]
+    return [*lines, "br i1 %more, label %block, label %done", "done:"]
 
 
 def _sides(kernel: Kernel) -> list[tuple[str, Signature]]:

@@ -1,5 +1,6 @@
 """Translates a jaxpr of scalar operations into LLVM IR on vectors."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -48,7 +49,9 @@ class Translator:
     def __init__(self, cpu: Cpu) -> None:
         self.cpu, self.lanes = cpu, cpu.lanes
         self._widened_from: dict[str, Vector] = {}
+        self._numbers = itertools.count()
         self.lines: list[str] = []
+        self.results: dict[str, np.dtype] = {}  # The dtype of each operation's result.
         self.declarations: dict[str, None] = {}
 
     def element(self, dtype: np.dtype) -> str:
@@ -63,7 +66,7 @@ class Translator:
         return f"{self.type(x.dtype)} {x.name}"
 
     def emit(self, instruction: str) -> str:
-        name = f"%v{len(self.lines)}"
+        name = f"%v{next(self._numbers)}"
         self.lines.append(f"{name} = {instruction}")
         return name
 
@@ -115,6 +118,7 @@ class Translator:
                 dtype = eqn.outvars[0].aval.dtype  # type: ignore[attr-defined]
                 results = [Vector(self.operation(name, inputs, dtype), dtype)]
             values.update(zip(eqn.outvars, results, strict=True))
+            self.results.update(results)
         return [read(var) for var in jaxpr.outvars]
 
     def operation(self, name: str, args: Sequence[Vector], dtype: np.dtype) -> str:
