@@ -3,6 +3,7 @@
 import json
 import re
 import runpy
+import shutil
 import subprocess
 import sys
 import time
@@ -62,6 +63,7 @@ def run(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(EXAMPLES)
     monkeypatch.setenv("MPLBACKEND", "agg")
+    (tmp_path / "short.txt").write_text(corpus.read(None)[:20_500], encoding="utf-8")
 
     def run(script, *options):
         monkeypatch.setattr(sys, "argv", [script, *options])
@@ -144,9 +146,9 @@ def assert_transformers_agrees(folder):
 
 def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(run, settings, tmp_path):
     options = ["--steps=150", "--layers=1", "--batch=4", "--lr=3e-3"]
-    options += ["--dtype=bfloat16", "--moments=packed16"]
+    options += ["--dtype=bfloat16", "--moments=packed16", "--text=short.txt"]
     unbroken = run("train_gpt.py", *options, "--checkpoint=a")
-    assert number("Validation loss", unbroken) < 3  # A uniform guess scores 4.6.
+    assert number("Validation loss", unbroken) < 3  # A uniform guess scores over 4.
     assert "State: " in unbroken and (tmp_path / "out/loss.png").exists()
 
     # It saves at each step, so the kill most likely cuts a checkpoint short.
@@ -249,6 +251,63 @@ LLAMA_3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 def test_the_llama_has_the_logits_of_transformers(changes, tmp_path):
     write_llama(tmp_path / "model", **changes)
     assert_transformers_agrees(tmp_path / "model")
+
+
+def test_a_llama_learns_with_release_and_resumes_to_the_same_weights(run, tmp_path):
+    write_llama(tmp_path / "model")
+    options = ["--model=model", "--text=short.txt", "--context=32", "--lr=1e-2", "--steps=40"]
+    options += ["--release", "--checkpoint=run", "--save-every=30"]
+    output = run("finetune_llama.py", *options, "--save=unbroken")
+    assert output.startswith("A step needs")
+    assert 4 < number("in all:", output) < 4.1  # 2 bytes of weight, 2 of state, and the counters.
+    assert number("after:", output) < number("before:", output) - 1
+
+    shutil.rmtree(tmp_path / "run/40")
+    assert "Resuming after step 30" in run("finetune_llama.py", *options, "--save=resumed")
+    helpers.assert_same_bits(*(load_llama(tmp_path / x)[1] for x in ("unbroken", "resumed")))
+
+
+def test_lora_changes_only_the_projections_and_transformers_loads_them(run, tmp_path):
+    before = write_llama(tmp_path / "model", tie_word_embeddings=False)
+    options = ["--model=model", "--text=short.txt", "--context=32", "--lr=2e-2", "--steps=40"]
+    output = run("finetune_llama.py", *options, "--lora=4", "--microbatches=2", "--save=tuned")
+    assert number("after:", output) < number("before:", output) - 1
+    after = safetensors.numpy.load_file(tmp_path / "tuned/model.safetensors")
+    assert {name: np.any(x != before[name]) for name, x in after.items()} == {
+        name: "_proj" in name for name in before
+    }
+    assert_transformers_agrees(tmp_path / "tuned")
+
+
+def test_merging_adapters_keeps_the_logits(tmp_path):
+    write_llama(tmp_path / "model")
+    model, params = load_llama(tmp_path / "model")
+    params = llama.add_lora(params, rank=4, seed=0)
+    rng, windows = np.random.default_rng(0), np.arange(66).reshape(2, 33)
+    for adapter in params["layers"]["lora"].values():
+        adapter["b"] = rng.normal(0, 0.2, adapter["b"].shape).astype(np.float32)
+    merged = llama.logits(model, llama.merge_lora(params), windows)
+    np.testing.assert_allclose(merged, llama.logits(model, params, windows), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "message"),
+    [
+        ({"model_type": "qwen2"}, [], "model_type='qwen2'; only 'llama' is supported"),
+        ({"attention_bias": True}, [], "attention_bias=True"),
+        ({"rope_scaling": {"type": "yarn"}}, [], "rope_type='yarn'"),
+        ({}, ["--context=65"], "--context 65 is more than this model's 64"),
+        ({"vocab_size": 50}, ["--context=8"], "but config.json has vocab_size=50"),
+        ({}, ["--microbatches=3"], "--microbatches 3 does not divide --batch 2"),
+        ({}, ["--microbatches=2", "--release"], "use one of the two"),
+    ],
+)
+def test_what_is_unsupported_is_refused_before_the_weights(
+    changes, options, message, run, tmp_path
+):
+    describe(tmp_path / "model", LLAMA | changes)
+    with one_line(message):
+        run("finetune_llama.py", "--model=model", "--text=short.txt", *options)
 
 
 def test_a_llama_is_saved_as_it_was_loaded(tmp_path):
