@@ -46,13 +46,16 @@ def adamw(
         p = p - lr * (m_hat / (sqrt(v_hat) + eps) + weight_decay * p)
 
     The defaults of `b2`, `weight_decay` and `mask` are those for transformers, not Optax's.
+    To add `skip_spikes`, `clip_per_leaf`, `average_weights`, `track_norms` or a transformation
+    from Optax, put both in a `chain`. To accumulate gradients, wrap the result in `accumulate`.
 
     Args:
         learning_rate: A number, or a schedule of the step, which counts from 0.
         weight_decay: A number or a schedule.
         mask: The leaves that decay: a selector, a `(path, leaf)` predicate, None for all, a tree
             of bools or a prefix of one, or a function from the parameters to such a tree.
-        clip_norm: Clip the gradients to this global norm.
+        clip_norm: Clip the gradients to this global norm. Gradient release cannot do that, and
+            takes `clip_per_leaf` instead.
         skip_nonfinite: Skip a step whose gradient is not finite, up to 100 in a row.
             By default it is on when `clip_norm` is set.
         groups: `Group`s with settings of their own. The first match wins.

@@ -20,8 +20,10 @@ def metrics(state: PyTree) -> dict[str, Any]:
 
     `step` counts the steps taken, and `learning_rate` is that of the last one. `grad_norm` is from
     before clipping, and NaN after a non-finite gradient. Where nothing measures the norm, it is
-    left out; under `jit`, where keys cannot depend on values, it is NaN. Other transforms add the
-    entries that their docstrings name.
+    left out; under `jit`, where keys cannot depend on values, it is NaN.
+
+    `accumulate` adds `micro_step`. `clip_per_leaf` adds `clipped_leaves` and `held_leaves`.
+    `track_norms` adds `update_norm`, and `grad_norms`, `update_norms` and `weight_norms` by path.
     """
     state = _typed(state)
     states = find_states(state)

@@ -16,8 +16,12 @@ def chain(*transforms: optax.GradientTransformation) -> Transformation:
     """Applies any Optax transformations in order, as `optax.chain` does, with three differences.
 
     Neighbouring transforms of this package run as one pass over memory, and share one `count`.
-    A skipped step holds back every member. And `scale_by_lr`'s rounding waits until after the
-    last member, so that one may still scale the step.
+    A skipped step holds back every member. And the step of a 16-bit weight is rounded once, after
+    the last member, so any member may scale it.
+
+    Members from other packages see float32 weights and updates, at `init` too. A chain that has
+    one is taken to be a whole optimizer: with 16-bit weights its `update` needs `params`, and
+    returns a step that is ready to be added. To only prepare a gradient, use `optax.chain`.
     """
     members: list[Member] = []
     for position, tx in enumerate(transforms):

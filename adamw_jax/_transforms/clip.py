@@ -34,7 +34,9 @@ def clip_by_global_norm(
     """Scales the update by `min(1, max_norm / norm)`, where the norm is over all trained leaves.
 
     In `chain`, a step whose norm is not finite is also skipped, unless `skip_nonfinite=False`.
-    With `max_norm=None` it measures the norm and does not clip.
+    In `optax.chain` it cannot hold back the other members, so it only clips, and
+    `skip_nonfinite=True` is an error. With `max_norm=None` it measures the norm and does not clip,
+    and skips only if `skip_nonfinite=True`. The other arguments are those of `adamw`.
     """
     return alone(
         Clip(

@@ -37,10 +37,11 @@ def scale_by_lr(
     groups: Iterable[Group] = (),
     specs: PyTree = None,
 ) -> Transformation:
-    """Multiplies the update by `-learning_rate`, and returns it in the parameter's dtype.
+    """Multiplies the update by `-learning_rate`, and rounds the step of a 16-bit weight.
 
-    For a 16-bit weight it rounds the step, so nothing may scale the update after it. `chain` sees
-    to that; in `optax.chain`, put it last. The arguments are those of `adamw`.
+    Under `step` or in `chain`, any transformation may follow it, because they round last. With
+    16-bit weights and `optax.apply_updates`, an `optax.chain` that changes the update afterwards
+    raises an error, unless `rounding="nearest"`. The arguments are those of `adamw`.
     """
     return alone(
         LearningRate(learning_rate=learning_rate, groups=as_groups(groups)),
