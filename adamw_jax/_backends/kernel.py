@@ -98,6 +98,14 @@ class Kernel:
         inputs = self.elements
         return {i: inputs.index(o) for i, o in enumerate(self.outputs) if o in inputs}
 
+    @functools.cached_property
+    def unread(self) -> set[int]:
+        """The elements that the rule ignores. The caller will replace them itself."""
+        jaxpr = self.jaxpr.jaxpr
+        read = {id(var) for var in (*jaxpr.outvars, *(v for eqn in jaxpr.eqns for v in eqn.invars))}
+        elements = jaxpr.invars[len(self.scalar_dtypes) :][: len(self.elements)]
+        return {i for i, var in enumerate(elements) if id(var) not in read}
+
     def split(self, operands: Sequence[T]) -> tuple[Sequence[T], list[Sequence[T]]]:
         """Flat operands, as the scalars and each leaf's inputs."""
         start, width = len(self.scalar_dtypes), len(self.inputs)

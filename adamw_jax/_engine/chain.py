@@ -84,11 +84,14 @@ class Chain:
         for i in plan.trained:
             for field, shape in plan.arrays(i):
                 trees[field.name][i] = first_value(field, shape, tree.leaves[i])
-        fields = {"count": jnp.asarray(np.int32(0))}
+        fields = {"count": first_value(Field("count", Scope.TREE, np.int32), ())}
         fields |= {name: tree.build(leaves) for name, leaves in trees.items()}
         fields |= {field.name: first_value(field, field.shape) for field in self._scalars}
         # Its width tells an `update` without params that there are 16-bit weights to round.
-        fields[self._marker] = jnp.asarray(np.int16(1) if plan.has_16_bit_weights else np.int32(1))
+        marker = Field(
+            self._marker, Scope.TREE, np.int16 if plan.has_16_bit_weights else np.int32, start=1
+        )
+        fields[marker.name] = first_value(marker, ())
         others = tuple(foreign.init(tx, params) for tx in self.others)
         return make_state(fields | {"others": others} if others else fields)
 

@@ -201,6 +201,9 @@ class _Batch:
         wanted = {name for part in parts for name in parameters(part.function)}
 
         elements: dict[str, Any] = {"update": x.updates}
+        # Where no rule reads the weight, it still shows the back end how the caller's buffers lie.
+        if x.weights is not None and any(part.slots for part in parts):
+            elements["weight"] = x.weights
         if result == "weight" or wanted & {"weight", "new_weight"}:
             if x.weights is None:
                 raise needs_params(x.plan.tree.label(first))

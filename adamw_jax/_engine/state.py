@@ -99,11 +99,19 @@ def first_value(field: Field, shape: tuple[int, ...], weight: Any = None) -> jax
     if callable(field.start):
         return jnp.array(field.start(weight, weight), field.dtype)
     if field.scope is not Scope.ELEMENT:
-        return jnp.asarray(np.full(shape, field.start, field.dtype))
+        return _filler(shape, field.start, field.dtype)()
     return full_sharded_like(weight, field.start, field.dtype)
 
 
 def full_sharded_like(leaf: Any, value: float, dtype: Any) -> jax.Array:
     if isinstance(leaf, jax.core.Tracer):  # Only a dependence makes it sharded as the leaf is.
         return jnp.where(False, leaf.real, value).astype(dtype)  # type: ignore[attr-defined]
+    if isinstance(leaf, jax.Array):
+        return _filler(leaf.shape, value, dtype, leaf.sharding if leaf.committed else None)()
     return jnp.full_like(leaf, value, dtype)
+
+
+@functools.lru_cache(maxsize=1024)
+def _filler(shape: tuple[int, ...], value: float, dtype: Any, sharding: Any = None) -> Any:
+    """A call of this takes a fifth of the time of `jnp.full`, which is most of an `init`."""
+    return jax.jit(lambda: jnp.full(shape, value, dtype), out_shardings=sharding)

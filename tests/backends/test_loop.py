@@ -188,19 +188,20 @@ def test_nor_does_the_protocol():
 @pytest.mark.parametrize("donated", ["", "ps", "gps"])
 @pytest.mark.parametrize("results", ["ps", "sp"])
 @pytest.mark.parametrize("arguments", ["gsp", "gps", "psg"])
-def test_nor_does_any_order_of_arguments_and_results(arguments, results, donated):
+@each_way
+def test_nor_does_any_order_of_arguments_and_results(arguments, results, donated, way):
     tx = aj.adamw(0.1)
 
     def function(*args):
         x = dict(zip(arguments, args, strict=True))
-        x["p"], x["s"] = aj.step(tx, x["g"], x["s"], x["p"])
+        x["p"], x["s"] = way(tx, x["g"], x["s"], x["p"])
         return [x[name] for name in results]
 
     shapes = {"a": (100, 100), "b": (100, 100), "c": (7, 9)}
     x = {"g": random_tree(0, shapes=shapes), "p": random_tree(1, shapes=shapes)}
     x["s"] = aj.step(tx, x["p"], tx.init(x["p"]), x["p"])[1]
     args = [x[name] for name in arguments]
-    expected = jax.block_until_ready(function(*args))
+    expected = jax.block_until_ready(jax.jit(function)(*args))
     jitted = jax.jit(function, donate_argnums=[arguments.index(name) for name in donated])
     program = jitted.lower(*args).compile()
     assert program.memory_analysis().temp_size_in_bytes < 10_000

@@ -124,7 +124,8 @@ def _loops(kernel: Kernel, code: Translator, parts: list[list[str]]) -> list[str
         for j, (_, dtype) in list(enumerate(kernel.elements))[k :: len(parts)]:
             here = f"%here{j}"
             lines.append(f"{here} = getelementptr {code.element(dtype)}, ptr %in{j}, i64 %i.{k}")
-            for line in range(0, code.lanes * dtype.itemsize, _CACHE_LINE):
+            size = 0 if j in kernel.unread else code.lanes * dtype.itemsize
+            for line in range(0, size, _CACHE_LINE):
                 lines += [
                     f"{here}.{line} = getelementptr i8, ptr {here}, i64 {_PREFETCH_BYTES + line}",
                     f"call void @llvm.prefetch.p0(ptr {here}.{line}, i32 0, i32 3, i32 1)",

@@ -63,9 +63,7 @@ def lower(
         aliases = {
             len(scalars) + i * len(leaf) + given: i * width + result
             for i, leaf in enumerate(leaves[part] if in_place else ())
-            for given, result in donations.pairs(
-                kernel, [x for x, _ in leaf], returned=use is Use.IN_PLACE
-            ).items()
+            for given, result in donations.pairs(kernel, [x for x, _ in leaf]).items()
         }
         for given, result in aliases.items():
             avals[result] = reshaped(avals[result], args[given][1].shape)
@@ -84,6 +82,7 @@ def lower(
         results = list(zip(returned, avals, strict=True))
         outputs += results[:count]
         partials += results[count:]
+    donations.commit()
 
     def totals(*partials: jax.Array) -> list[jax.Array]:
         joined = [jnp.concatenate(partials[j :: len(sum_avals)]) for j in range(len(sum_avals))]
