@@ -109,7 +109,9 @@ def _eager(*operands: jax.Array, use: Use, **params: Any) -> Any:
 
 def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, use: Use, **params: Any) -> Any:
     results = None if use is Use.FUSED else lowering.lower(ctx, operands, use=use, **params)
-    return results or mlir.lower_fun(functools.partial(xla.run, **params))(ctx, *operands)
+    by_rows = lowering.runs_whole(ctx) and "cpu" not in ctx.module_context.platforms
+    in_xla = functools.partial(xla.run, by_rows=by_rows, **params)
+    return results or mlir.lower_fun(in_xla)(ctx, *operands)
 
 
 def _batch(operands: Sequence[Any], axes: Sequence[Any], *, use: Use, **params: Any) -> Any:

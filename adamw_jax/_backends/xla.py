@@ -11,24 +11,41 @@ from jax import lax
 
 from adamw_jax._backends.kernel import Kernel, Position
 
+_SHORTEST_ROW = 256
+"""A GPU sums rows of at least this length at full speed."""
+_SMALL_LEAF = 1 << 16
+"""Up to this size, a CPU takes longer to start a kernel than to run it."""
+
 
 def run(
-    *operands: jax.Array, kernel: Kernel, tags: Sequence[int], layer_axes: Sequence[int]
+    *operands: jax.Array,
+    kernel: Kernel,
+    tags: Sequence[int],
+    layer_axes: Sequence[int],
+    by_rows: bool = False,
 ) -> list[jax.Array]:
+    """`by_rows` saves a GPU a second kernel for each large leaf's sum, but would gather shards."""
     scalars, leaves = kernel.split(operands)
+    by_rows &= not kernel.sums_by_layer
     results = [
-        _run_leaf(kernel, axes, scalars, leaf, np.uint32(tag))
+        _run_leaf(kernel, axes, by_rows, scalars, leaf, np.uint32(tag))
         for leaf, tag, axes in zip(leaves, tags, layer_axes, strict=True)
     ]
-    join = jnp.concatenate if kernel.sums_by_layer else functools.partial(functools.reduce, jnp.add)
+
+    def join(parts: Sequence[jax.Array]) -> jax.Array:
+        if by_rows:  # Without the barrier, XLA would sum each part by itself again.
+            return lax.optimization_barrier(jnp.concatenate(parts)).sum()
+        return jnp.concatenate(parts) if kernel.sums_by_layer else functools.reduce(jnp.add, parts)
+
     sums = [join(parts) for parts in zip(*(sums for _, sums in results), strict=True)]
     return [x for outputs, _ in results for x in outputs] + sums
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))  # Leaves of one shape share one trace.
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))  # Leaves of one shape share one trace.
 def _run_leaf(
     kernel: Kernel,
     layer_axes: int,
+    by_rows: bool,
     scalars: Sequence[jax.Array],
     leaf: Sequence[jax.Array],
     tag: jax.Array,
@@ -41,16 +58,29 @@ def _run_leaf(
     inputs += [jnp.expand_dims(_replicated(x), within) for x in leaf[len(elements) :]]
     outputs, terms = kernel(scalars, inputs, _positions(finest, tag))
 
-    def total(x: jax.Array) -> jax.Array:
-        return _replicated(jnp.sum(x, within)).ravel() if kernel.sums_by_layer else jnp.sum(x)
-
     def whole(x: jax.Array) -> jax.Array:
         return x if x.shape == finest.shape else jnp.broadcast_to(x, finest.shape)
 
+    if by_rows:
+        long = (n for n in range(finest.ndim) if math.prod(finest.shape[n:]) >= _SHORTEST_ROW)
+        within = tuple(range(max(long, default=0), finest.ndim))
+    elif not kernel.sums_by_layer:
+        within = tuple(range(finest.ndim))
+    parts = [whole(terms[name]) for name in sorted(terms)]
+    sums = [jnp.sum(x, within) for x in parts] if by_rows else _sums(parts, within)
     return (
         [typed_like(whole(outputs[name]), elements.get(name, finest)) for name in sorted(outputs)],
-        [total(whole(terms[name])) for name in sorted(terms)],
+        [_replicated(x).ravel() for x in sums] if by_rows or kernel.sums_by_layer else sums,
     )
+
+
+def _sums(terms: list[jax.Array], axes: tuple[int, ...]) -> list[jax.Array]:
+    """Two sums over a small leaf go as one complex sum, which halves a CPU's kernels for them."""
+    is_pair = [x.dtype for x in terms] == [np.float32] * 2 and jax.default_backend() == "cpu"
+    if is_pair and isinstance(terms[0].size, int) and terms[0].size <= _SMALL_LEAF:
+        both = jnp.sum(lax.complex(*terms), axes)
+        return [both.real, both.imag]
+    return [jnp.sum(x, axes) for x in terms]
 
 
 def _replicated(x: jax.Array) -> jax.Array:

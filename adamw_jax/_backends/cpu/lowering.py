@@ -135,9 +135,14 @@ def _zeros(avals: Sequence[Any]) -> list[jax.Array]:
 
 
 def runs_whole_on_this_cpu(ctx: mlir.LoweringRuleContext) -> bool:
-    """An exported program runs elsewhere, and XLA would gather a sharded operand to call a loop."""
+    """XLA would gather a sharded operand to call a loop."""
+    return list(ctx.module_context.platforms) == ["cpu"] and runs_whole(ctx)
+
+
+def runs_whole(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether XLA will not partition the program. An exported one may yet be, wherever it runs."""
     module = ctx.module_context
-    if module.lowering_parameters.for_export or list(module.platforms) != ["cpu"]:
+    if module.lowering_parameters.for_export:
         return False
     axes = module.axis_context
     if isinstance(axes, mlir.SPMDAxisContext):
