@@ -258,3 +258,15 @@ def test_a_rule_long_enough_to_run_in_parts_gives_xlas_results(monkeypatch):
 
     sizes = [1, fission.BLOCK - 1, fission.BLOCK, 3 * fission.BLOCK + 70]
     assert_same_bits(*both(monkeypatch, function, [np.arange(n, dtype=np.uint32) for n in sizes]))
+
+
+def test_without_clipping_a_gradient_is_freed_while_the_backward_pass_goes_on():
+    def loss(params, x):
+        return functools.reduce(lambda x, w: jnp.tanh(x @ w), params, x).sum()
+
+    tx, params = aj.adamw(0.1), [jax.ShapeDtypeStruct((512, 512), "float32")] * 16
+    step = jax.jit(
+        lambda p, s, x: aj.step(tx, jax.grad(jax.jit(loss))(p, x), s, p), donate_argnums=(0, 1)
+    )
+    program = step.lower(params, jax.eval_shape(tx.init, params), jnp.ones((2, 512))).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 4 * 512 * 512 * 4

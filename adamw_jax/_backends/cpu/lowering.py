@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,14 +12,9 @@ import numpy as np
 from jax.interpreters import mlir
 from jax.sharding import PartitionSpec
 
-from adamw_jax._backends.cpu import build, loop, runtime
+from adamw_jax._backends.cpu import build, calls, loop, runtime
 from adamw_jax._backends.cpu.donation import Donations
 from adamw_jax._backends.kernel import Kernel, Use
-
-LEAVES_PER_CALL = 32
-"""A call costs about as much as a small leaf; XLA's compile time grows faster than its operands."""
-ELEMENTS_PER_UNALIASED_CALL = 1 << 18
-"""Results that do not overwrite their inputs are temporaries, and small calls share their space."""
 
 Typed = tuple[Any, Any]
 """An MLIR value and its abstract value."""
@@ -52,36 +47,40 @@ def lower(
         ctx.avals_out[width * len(leaves) :],
     )
     in_place = not (use is Use.MAYBE_DISCARDED and _is_under_cond())
-    donations = Donations(ctx.module_context.module)
-    outputs: list[Typed] = []
+    module = ctx.module_context.module
+    if in_place and not sum_avals:
+        planned = calls.as_computed([[x for x, _ in leaf] for leaf in leaves], sizes, module)
+    else:  # Results that do not overwrite their inputs are temporaries, whose space calls share.
+        planned = calls.in_order(sizes, short=not in_place)
+    donations = Donations(module)
+    outputs: dict[int, Typed] = {}
     partials: list[Typed] = []
     owners: list[np.ndarray] = []
-    for part in _calls(sizes, math.inf if in_place else ELEMENTS_PER_UNALIASED_CALL):
-        args = [*scalars, *(x for leaf in leaves[part] for x in leaf)]
-        table = runtime.table(sizes[part], tags[part], layers[part])
-        avals = list(output_avals[part.start * width : part.stop * width])
+    for part, after in planned:
+        args = [*scalars, *(x for i in part for x in leaves[i]), *(leaves[i][j] for i, j in after)]
+        table = runtime.table(*([column[i] for i in part] for column in (sizes, tags, layers)))
+        places = [i * width + j for i in part for j in range(width)]
+        avals = [output_avals[place] for place in places]
         aliases = {
-            len(scalars) + i * len(leaf) + given: i * width + result
-            for i, leaf in enumerate(leaves[part] if in_place else ())
-            for given, result in donations.pairs(kernel, [x for x, _ in leaf]).items()
+            len(scalars) + k * len(leaves[i]) + given: k * width + result
+            for k, i in enumerate(part if in_place else ())
+            for given, result in donations.pairs(kernel, [x for x, _ in leaves[i]]).items()
         }
         for given, result in aliases.items():
             avals[result] = reshaped(avals[result], args[given][1].shape)
-        count = len(avals)
         if sum_avals:  # The loop adds to partial sums, which start as zeros.
-            owners.append(
-                runtime.layers_of_partials(table, layers[part]) + sum(layers[: part.start])
-            )
-            zeros = [reshaped(aval, owners[-1].shape) for aval in sum_avals]
-            aliases |= {len(args) + j: count + j for j in range(len(zeros))}
+            own = runtime.layers_of_partials(table, [layers[i] for i in part])
+            owners.append(own + sum(layers[: part[0]]))
+            zeros = [reshaped(aval, own.shape) for aval in sum_avals]
+            aliases |= {len(args) + j: len(places) + j for j in range(len(zeros))}
             values = _call_jax(ctx, functools.partial(_zeros, zeros), [], zeros)
             args += zip(values, zeros, strict=True)
             avals += zeros
         call = jax.ffi.ffi_lowering(target, operand_output_aliases=aliases)
         returned = call(_with_types(ctx, args, avals), *(x for x, _ in args), table=table)
         results = list(zip(returned, avals, strict=True))
-        outputs += results[:count]
-        partials += results[count:]
+        outputs |= zip(places, results, strict=False)
+        partials += results[len(places) :]
     donations.commit()
 
     def totals(*partials: jax.Array) -> list[jax.Array]:
@@ -92,17 +91,8 @@ def lower(
 
     return [
         x[0] if x[1].shape == aval.shape else _reshape(ctx, x, aval)
-        for x, aval in zip(outputs, output_avals, strict=True)
+        for x, aval in ((outputs[place], aval) for place, aval in enumerate(output_avals))
     ] + (list(_call_jax(ctx, totals, partials, sum_avals)) if sum_avals else [])
-
-
-def _calls(sizes: Sequence[int], max_elements: float) -> Iterator[slice]:
-    start = elements = 0
-    for end, size in enumerate(sizes, 1):
-        elements += size
-        if end - start == LEAVES_PER_CALL or elements >= max_elements or end == len(sizes):
-            yield slice(start, end)
-            start, elements = end, 0
 
 
 def _before_reshape(x: Typed) -> Typed:
