@@ -38,6 +38,7 @@ FORMATS = [
     ("bfloat16", "float32", "stochastic"),
     ("bfloat16", "bfloat16", "stochastic"),
     ("bfloat16", "packed16", "stochastic"),
+    ("bfloat16", "packed8", "stochastic"),
     ("bfloat16", "packed16", "compensated"),
     ("float16", "packed16", "stochastic"),
 ]
@@ -63,10 +64,27 @@ def kernels(hlo: str) -> list[tuple[int, int]]:
     ]
 
 
-def inspect(tx: Any, way: Any, dtype: str, sharding: NamedSharding) -> dict[str, Any]:
-    params = trees.abstract(SHAPES, dtype, sharding)
+def compiled(tx: Any, way: Any, params: Any, sharding: NamedSharding) -> Any:
     state = jax.tree.map(lambda x: x.update(sharding=sharding), jax.eval_shape(tx.init, params))
-    program = jax.jit(way(tx), donate_argnums=1).lower(params, (params, state)).compile()
+    return jax.jit(way(tx), donate_argnums=1).lower(params, (params, state)).compile()
+
+
+def count_kernels(sharding: NamedSharding) -> None:
+    """Of a clipped float32 step on a Llama of four layers."""
+    shapes = trees.llama(4, 1024, 2816, 256, 8192)
+    params = trees.abstract(
+        {k: v for k, v in shapes.items() if k != "norm/weight"}, "float32", sharding
+    )
+    ways = {"Optax": (peers.optax_tx(True), peers.stock), "step": (peers.our_tx(True), peers.fused)}
+    rows = [
+        {"call": name, "kernels": len(kernels(compiled(*way, params, sharding).as_text()))}
+        for name, way in ways.items()
+    ]
+    report("kernels-h100", rows, leaves=len(params), compiled_for="H100")
+
+
+def inspect(tx: Any, way: Any, dtype: str, sharding: NamedSharding) -> dict[str, Any]:
+    program = compiled(tx, way, trees.abstract(SHAPES, dtype, sharding), sharding)
     found = kernels(program.as_text())
     return {
         "passes a leaf": sum(written > 0 for _, written in found) / len(SHAPES),
@@ -81,6 +99,7 @@ def main() -> None:
         "h100", "cuda", target_config=H100_SXM, topology="1x1x1"
     )
     sharding = NamedSharding(Mesh(topology.devices, "x"), PartitionSpec())
+    count_kernels(sharding)
     rows = []
     for clip in (True, False):
         labels = {"weights": "float32", "moments": "float32", "rounding": "", "clip": clip}

@@ -1,6 +1,7 @@
 """Each way to call the optimizer, with Optax doing the same job."""
 
 import functools
+import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import adamw_jax as aj
 import adamw_jax.linen
 import adamw_jax.nnx
-from benchmarks import peers
+from benchmarks import peers, whole_run
 from benchmarks.peers import fused, in_jax, optax_tx, our_tx, stock
 from benchmarks.timing import Contender, looped
 
@@ -48,6 +49,10 @@ def plain(grads: Any, clip: bool) -> Heat:
     swapped = jax.jit(lambda g, state, p: aj.step(tx, g, state, p), donate_argnums=(1, 2))
     heat["step, jitted as it is"] = looped(
         lambda g, c: swapped(g, c[1], c[0]), grads, (_copy(grads), tx.init(grads))
+    )
+    protocol = jax.jit(lambda g, state, p: stock(tx)(g, (p, state)), donate_argnums=(1, 2))
+    heat["update, from (state, params)"] = looped(
+        lambda g, c: protocol(g, c[1], c[0]), grads, (_copy(grads), tx.init(grads))
     )
     if peers.installed("torch"):
         shapes = {name: g.shape for name, g in grads.items()}
@@ -99,6 +104,26 @@ def groups(grads: Any, clip: bool) -> Heat:
         ),
         "4 groups": _jitted(our_tx(clip, groups=ours), fused, grads),
     }
+
+
+def layer_rates(grads: Any, clip: bool) -> Heat:
+    """A rate for each index of the leading axis that most leaves share."""
+    length = statistics.mode(len(g) for g in grads.values() if g.ndim > 1)
+    rates = np.linspace(0.5, 1, length, dtype=np.float32)
+
+    def has_layers(_: Any, leaf: Any) -> bool:
+        return leaf.ndim > 1 and len(leaf) == length
+
+    def scale(update: Any, _: Any) -> Any:
+        return (
+            update * rates.reshape(-1, *[1] * (update.ndim - 1))
+            if has_layers(_, update)
+            else update
+        )
+
+    theirs = optax.chain(optax_tx(clip), optax.stateless_with_tree_map(scale))
+    ours = our_tx(clip, groups=[aj.Group(has_layers, lr_scale=rates)])
+    return {"optax": _jitted(theirs, stock, grads), "array lr_scale": _jitted(ours, fused, grads)}
 
 
 def multi_steps(grads: Any, clip: bool) -> Heat:
@@ -170,6 +195,9 @@ def sharded(grads: Any, clip: bool) -> Heat:
 
 ONE_DEVICE = {
     f.__name__: f
-    for f in (plain, linen, nnx_optimizer, groups, multi_steps, injected, undonated, eager, init)
+    for f in (
+        *(plain, linen, nnx_optimizer, groups, layer_rates, multi_steps, injected, undonated),
+        *(eager, init, whole_run.accumulating, whole_run.guarded, whole_run.clipped_per_leaf),
+    )
 }
 SEVERAL_DEVICES = {f.__name__: f for f in (pmapped, sharded)}

@@ -12,7 +12,12 @@ import numpy as np
 from benchmarks import peers, trees
 from benchmarks.timing import Contender, race, report, spread
 
-FORMATS = [("float32", "float32"), ("bfloat16", "bfloat16"), ("bfloat16", "packed16")]
+FORMATS = [
+    ("float32", "float32"),
+    ("bfloat16", "bfloat16"),
+    ("bfloat16", "packed16"),
+    ("bfloat16", "packed8"),
+]
 BASELINE = "Optax, float32"
 
 
@@ -62,9 +67,10 @@ def main() -> None:
     parser.add_argument("--tree", choices=trees.TREES, default="gpt2")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--eight-bit", action="store_true", help="add the installed 8-bit peers")
+    parser.add_argument("--clip-only", action="store_true")
     args = parser.parse_args()
     jax.jit(lambda x: x + 1)(0.0)  # Nobody pays for starting XLA.
-    for clip in (True, False):
+    for clip in (True,) if args.clip_only else (True, False):
         measure(trees.TREES[args.tree](), clip, args)
         jax.clear_caches()
 

@@ -1,5 +1,6 @@
 """A whole training step, forward and backward pass included, beside the same step with Optax."""
 
+import argparse
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import peers
+import adamw_jax as aj
+from benchmarks import peers, whole_run
 from benchmarks.matrix import rows_of
 from benchmarks.timing import Contender, looped, report
 from examples import gpt
@@ -39,23 +41,46 @@ JOBS: dict[str, Callable[[], Job]] = {
 }
 
 
-def contender(job: Job, tx: Any, way: Callable[[Any], peers.Update]) -> Contender:
-    loss, params, batch = job
-    step = jax.jit(lambda x, carry: way(tx)(jax.grad(loss)(carry[0], x), carry), donate_argnums=1)
-    return looped(step, batch, (jax.tree.map(jnp.copy, params), tx.init(params)))
+def contender(job: Job, tx: Any, update: peers.Update) -> Contender:
+    _, params, batch = job
+    carry = jax.tree.map(jnp.copy, params), tx.init(params)
+    return looped(jax.jit(update, donate_argnums=1), batch, carry)
+
+
+def by_hand(job: Job, tx: Any, way: Callable[[Any], peers.Update]) -> Contender:
+    return contender(job, tx, lambda x, carry: way(tx)(jax.grad(job[0])(carry[0], x), carry))
+
+
+def whole(job: Job, tx: Any, microbatches: int = 1) -> Contender:
+    def update(batch: Any, carry: Any) -> Any:
+        return aj.train_step(tx, job[0], carry[1], carry[0], batch, microbatches=microbatches)[:2]
+
+    return contender(job, tx, update)
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--rounds", type=int, default=9)
+    args = parser.parse_args()
     rows = []
-    for name, build in JOBS.items():
-        job = build()
+    for name in args.models:
+        job = JOBS[name]()
         for clip in (True, False):
+            ours, theirs = peers.our_tx(clip), peers.optax_tx(clip)
             heat = {
-                "optax": contender(job, peers.optax_tx(clip), peers.stock),
-                "step": contender(job, peers.our_tx(clip), peers.fused),
-                "update + apply_updates": contender(job, peers.our_tx(clip), peers.stock),
+                "optax": by_hand(job, theirs, peers.stock),
+                "step": by_hand(job, ours, peers.fused),
+                "update + apply_updates": by_hand(job, ours, peers.stock),
+                "train_step": whole(job, ours),
             }
-            rows += rows_of(heat, 9, model=name, clip=clip)
+            rows += rows_of(heat, args.rounds, model=name, clip=clip)
+            if clip and len(job[2]) % 4 == 0:
+                heat = {
+                    "optax": contender(job, theirs, whole_run.microbatched(job[0], theirs, 4)),
+                    "4 micro-batches": whole(job, ours, 4),
+                }
+                rows += rows_of(heat, args.rounds, model=name, clip=clip)
     report("training", rows)
 
 
