@@ -131,12 +131,16 @@ def encode(m: jax.Array, v: jax.Array, noise: Noise) -> jax.Array:
 
 def check(b1: float | None, b2: float | None, eps: float | None) -> None:
     """Refuses the known values under which its steps would not follow float32's."""
-    for name, value, low, high in (("b1", b1, 0.8, 0.9), ("b2", b2, 0.9, 0.999)):
-        if value is not None and not low - 1e-6 < value < high + 1e-6:
-            raise ValueError(
-                f"moments='packed8' needs {name} from {low} to {high}, and it is {value:.6g}. "
-                "Use moments='packed16' or 'bfloat16'."
-            )
+    if b1 is not None and abs(b1 - 0.9) > 1e-6:
+        raise ValueError(
+            f"moments='packed8' has levels that suit b1=0.9 alone, and b1 is {b1:.6g}. "
+            "Use moments='packed16' or 'bfloat16'."
+        )
+    if b2 is not None and not 0.9 - 1e-6 < b2 < 0.999 + 1e-6:
+        raise ValueError(
+            f"moments='packed8' needs b2 from 0.9 to 0.999, and it is {b2:.6g}. "
+            "Use moments='packed16' or 'bfloat16'."
+        )
     if eps is not None and eps < 0.999e-8:
         raise ValueError(
             f"moments='packed8' holds no sqrt(v) below 1e-9, so it needs an eps of 1e-8 or more, "

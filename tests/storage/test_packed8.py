@@ -57,7 +57,7 @@ def test_the_distance_moved_is_float32s_at_the_ends_of_the_range(kind):
         assert found["distance"] == pytest.approx(1, abs=0.1), cell
 
 
-@pytest.mark.parametrize("options", [{}, {"b2": 0.999}, {"nesterov": True}, {"b1": 0.8}])
+@pytest.mark.parametrize("options", [{}, {"b2": 0.999}, {"nesterov": True}])
 def test_no_step_is_longer_than_1_8_whatever_the_gradients(options):
     rng = np.random.default_rng(0)
     grads = jnp.float32(rng.standard_cauchy((200, 4096)) * np.logspace(-14, 14, 4096))
@@ -66,7 +66,7 @@ def test_no_step_is_longer_than_1_8_whatever_the_gradients(options):
     assert np.abs(steps).max() < 1.8001
 
 
-@pytest.mark.parametrize("options", [{"nesterov": True}, {"b1": 0.8}, {"eps": 1e-3}])
+@pytest.mark.parametrize("options", [{"nesterov": True}, {"eps": 1e-3}])
 @pytest.mark.parametrize("kind", ["gaussian", "constant"])
 def test_other_settings_move_as_far_as_in_float32(kind, options):
     grads = GRADIENTS[kind](np.random.default_rng(0), (500, 2048)) * np.logspace(-4, 0, 2048)
@@ -124,8 +124,8 @@ def test_injected_hyperparameters_give_the_same_run():
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"b1": 0.95}, "needs b1 from 0.8 to 0.9"),
-        ({"b1": 0.0}, "needs b1"),
+        ({"b1": 0.95}, "suit b1=0.9"),
+        ({"b1": 0.8}, "suit b1=0.9"),
         ({"b2": 0.9999}, "needs b2 from 0.9 to 0.999"),
         ({"groups": [aj.Group("*", b2=0.85)]}, "needs b2"),
         ({"eps": 1e-10}, "eps of 1e-8"),
