@@ -60,7 +60,7 @@ def main() -> None:
     parser.add_argument("moments", choices=["bfloat16", "packed16", "packed8"])
     parser.add_argument("--b1", type=float, default=0.9)
     parser.add_argument("--b2", type=float, nargs="+", default=[0.9, 0.95, 0.99, 0.999])
-    parser.add_argument("--scales", type=float, nargs="+", default=[1e-7, 1e-5, 1e-3, 1, 1e4])
+    parser.add_argument("--scales", type=float, nargs="+", default=[1e-6, 1e-3, 0.3, 10])
     args = parser.parse_args()
     rows = []
     for (name, draw), b2 in itertools.product(GRADIENTS.items(), args.b2):
