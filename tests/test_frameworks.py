@@ -176,3 +176,11 @@ def test_haiku():
 def test_imports_stay_light(module, absent):
     loaded = helpers.python("-c", f"import sys, {module}; print(*sys.modules)").stdout.split()
     assert not set(loaded) & set(absent)
+
+
+def test_our_train_state_passes_extra_arguments_on():
+    tx = aj.accumulate(aj.sgd(1.0), 2)
+    state = adamw_jax.linen.TrainState.create(apply_fn=None, params=0.0, tx=tx)
+    for gradient, weight in [(1.0, 3), (5.0, 1)]:
+        state = state.apply_gradients(grads=gradient, weight=weight, apply_fn=print)
+    assert state.params == -2 and state.apply_fn is print

@@ -42,5 +42,6 @@ def to_stored(norm: jax.Array) -> jax.Array:
 
 
 def from_stored(stored: jax.Array) -> jax.Array:
-    """NaN for either mark, made without a NaN constant, at which `jax.debug_nans` would stop."""
-    return stored / (stored >= 0).astype(stored.dtype) * (stored >= 0).astype(stored.dtype)
+    """NaN for either mark."""
+    with jax.debug_nans(False):  # It would stop at the constant, chosen or not.
+        return jnp.where(stored < 0, np.nan, stored)

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from adamw_jax._engine import norms
@@ -32,28 +33,33 @@ def metrics(state: PyTree) -> dict[str, Any]:
     # A chain or an accumulator around an optimizer has a count of its own, which says less.
     states.sort(key=lambda node: (MARKER in node._fields, "skipped" not in node._fields))
 
-    def scalars(name: str) -> list[Any]:
-        found = [unboxed(getattr(node, name)) for node in states if name in node._fields]
-        return brought_in(found)
-
-    def values(field: Field) -> list[Any]:
-        """A field for leaves comes as a dict by path."""
-        if field.scope is Scope.TREE:
-            return scalars(field.name)
-        trees = [Tree(getattr(node, field.name)) for node in states if field.name in node._fields]
-        return brought_in([{t.names[i]: t.leaves[i] for i in t.floats} for t in trees])
-
-    found = {"step": scalars("count")[0]}
+    found = {"step": _scalars(states, "count")[0]}
     norm = _grad_norm(state)
     if norm is not None and _may_be(norm != norms.NOT_MEASURED):
         found["grad_norm"] = norms.from_stored(norm)
-    if skips := scalars("skipped"):
+    if skips := _scalars(states, "skipped"):
         skipped = functools.reduce(jnp.maximum, skips)
         if "grad_norm" in found or _may_be(skipped > 0):
             found["skipped_steps"] = skipped
-    for kind in Stage.kinds:
-        found |= kind.metrics(values)
-    return found
+    of_stages: Any = _of_stages
+    for _ in range(np.ndim(found["step"])):  # A state from pmap or vmap has one of each a replica.
+        of_stages = jax.vmap(of_stages)
+    return found | of_stages(states)
+
+
+def _scalars(states: list[State], name: str) -> list[Any]:
+    return brought_in([unboxed(getattr(node, name)) for node in states if name in node._fields])
+
+
+def _of_stages(states: list[State]) -> dict[str, Any]:
+    def values(field: Field) -> list[Any]:
+        """A field for leaves comes as a dict by path."""
+        if field.scope is Scope.TREE:
+            return _scalars(states, field.name)
+        trees = [Tree(getattr(node, field.name)) for node in states if field.name in node._fields]
+        return brought_in([{t.names[i]: t.leaves[i] for i in t.floats} for t in trees])
+
+    return {name: x for kind in Stage.kinds for name, x in kind.metrics(values).items()}
 
 
 def _typed(tree: PyTree) -> PyTree:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from adamw_jax._backends import varying_axes
-from adamw_jax._dtypes import is_16_bit, working_dtype
+from adamw_jax._dtypes import dtype_of, is_16_bit, working_dtype
 from adamw_jax._engine.layers import ByLeaf, leading
 from adamw_jax._engine.state import full_sharded_like
 from adamw_jax._leaves.shard_axes import replica_mean
@@ -112,17 +112,17 @@ class Microbatches:
         self._tree, self.count = Tree(batch), count
         self.arrays: ByLeaf = {}
         for i, (x, shape) in enumerate(zip(self._tree.leaves, self._tree.shapes, strict=True)):
-            if shape and (shape[0] % count or not shape[0]):
+            if _is_key(x, self._tree):
+                self.arrays[i] = jax.random.split(x, count)
+            elif shape and (shape[0] % count or not shape[0]):
                 raise ValueError(
                     f"In the batch, {self._tree.label(i)} has shape {shape}, whose leading axis "
                     f"does not divide into microbatches={count}. Choose a count that divides it."
                 )
-            if shape:
+            elif shape:
                 self.arrays[i] = jnp.reshape(x, (shape[0] // count, count, *shape[1:])).swapaxes(
                     0, 1
                 )
-            elif isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
-                self.arrays[i] = jax.random.split(x, count)
         if not self.arrays:
             raise ValueError(f"The batch holds no array to cut into microbatches={count}.")
 
@@ -147,3 +147,10 @@ class Microbatches:
             return self.arrays
         order = jnp.where(shares > 0, jnp.arange(self.count), jnp.argmax(shares))
         return {i: x[order] for i, x in self.arrays.items()}
+
+
+def _is_key(x: Any, batch: Tree) -> bool:
+    """A key of the old kind is two uint32s, in a batch that does not have two rows."""
+    if dtype_of(x) == np.uint32 and np.shape(x) == (2,):
+        return any(shape[:1] not in ((), (2,)) for shape in batch.shapes)
+    return isinstance(x, jax.Array) and not x.ndim and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)

@@ -153,11 +153,12 @@ def test_weighted_micro_batches_are_the_whole_batch_even_if_one_is_empty():
     assert_same_bits(aux[2], batch["x"][2::4])
 
 
-def test_each_micro_batch_gets_a_key_of_its_own():
+@pytest.mark.parametrize("key", [jax.random.key, jax.random.PRNGKey])
+def test_each_micro_batch_gets_a_key_of_its_own(key):
     def loss(params, batch):
         return params.sum(), jax.random.uniform(batch[1])
 
-    batch = np.ones(4), jax.random.key(0)
+    batch = np.ones(4), key(0)
     assert (
         len(set(gradient_seen(jnp.ones(1), batch, loss, microbatches=4, has_aux=True)[2].tolist()))
         == 4

@@ -220,3 +220,12 @@ def test_a_bad_argument_is_named_at_construction(factory, options):
 def test_what_cannot_work_says_so(tx, message):
     with pytest.raises(ValueError, match=message):
         tx.update(PARAMS, tx.init(PARAMS), PARAMS)
+
+
+def test_each_replica_has_its_own_metrics_and_a_norm_that_is_not_finite_is_nan():
+    tx = aj.chain(aj.clip_per_leaf(), aj.sgd(1.0), aj.track_norms())
+    grads = jnp.array([[3.0, 4.0], [np.nan, 0.0]])
+    state = jax.vmap(lambda g: aj.step(tx, g, tx.init(g), jnp.ones(2))[1])(grads)
+    for found in (aj.metrics(state), jax.jit(aj.metrics)(state)):
+        np.testing.assert_allclose(found["grad_norm"], [5, np.nan])
+        assert found["held_leaves"].tolist() == [0, 1]
