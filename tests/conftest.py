@@ -1,7 +1,25 @@
 import jax
 import pytest
 
+from tests import combinations
+
 jax.config.update("jax_num_cpu_devices", 8)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-combinations", action="store_true", help="run each matrix whole")
+
+
+def pytest_configure(config):
+    # Compiling is most of the tests' time. This spares LLVM's passes, and leaves XLA's on.
+    jax.config.update("jax_disable_most_optimizations", not config.getoption("--all-combinations"))
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all-combinations"):
+        kept = combinations.sample(items)
+        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+        items[:] = [item for item in items if item in kept]
 
 
 @pytest.fixture(params=["auto", "xla"])
