@@ -279,6 +279,6 @@ def _gradient(x: Operands, i: int) -> Any:
 
 def needs_params(which: str) -> ValueError:
     return ValueError(
-        f"update was called without params, which it needs to decay or round {which}. "
+        f"update was called without params, which it needs for {which}. "
         "Call tx.update(grads, state, params)."
     )

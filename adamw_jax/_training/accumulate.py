@@ -16,6 +16,8 @@ from adamw_jax._dtypes import is_16_bit, storage_dtype
 from adamw_jax._engine import memory, outputs
 from adamw_jax._engine.chain import Chain
 from adamw_jax._engine.inputs import aligned_gradients, check_fields
+from adamw_jax._engine.layers import ByLeaf
+from adamw_jax._engine.passes import needs_params
 from adamw_jax._engine.plan import Plan
 from adamw_jax._engine.stage import (
     Dtypes,
@@ -156,40 +158,45 @@ class Accumulator:
         if veto is not None:
             numbers["weight"] = jnp.where(veto, 0, numbers["weight"])
 
-        # A leaf with no gradient in this micro-batch may have one in another of the window.
         tree = Tree(grads if params is None else params)
         given = aligned_gradients(tree, grads)
-        stored = tree.align(Tree(own.accumulated), "the state's accumulated", "")
-        kept = [i for i in tree.floats if not is_hole(stored[i]) and not is_hole(tree.leaves[i])]
-        missing = [i for i in kept if given[i] is None and hasattr(tree.leaves[i], "dtype")]
-        filled = {i: jnp.zeros_like(tree.leaves[i]) for i in missing}
-        grads = tree.build(filled.get(i, g) for i, g in enumerate(given))
+        # A leaf with no gradient in this micro-batch may have one in another of the window.
+        missing = [i for i in _means(tree, own) if given[i] is None]
+        if missing and params is None:
+            raise needs_params(tree.label(missing[0]))
+        zeros = {
+            i: jnp.zeros_like(tree.leaves[i]) for i in missing if hasattr(tree.leaves[i], "dtype")
+        }
+        grads = tree.build(zeros.get(i, g) for i, g in enumerate(given))
         _, own = self._own.advance(grads, own, params, numbers, apply=False)
         window = memory.brought_in(own)
-        means = tree.align(Tree(window.accumulated), "the state's accumulated", "")
-        means_of = {i: means[i] for i in kept if given[i] is not None or i in filled}
+        means = {i: x for i, x in _means(tree, window).items() if i in zeros or i not in missing}
         passed = {k: window.accumulated_loss if k == "loss" else x for k, x in extra.items()}
         passed.pop("weight", None)
 
-        def rest() -> tuple[PyTree, State]:
-            if apply:
-                return params, state.others[0]
+        def no_updates() -> PyTree:
             x, gradients, _ = self._own.open(grads, window, params)
-            return outputs.updates(
-                dataclasses.replace(x, updates={}), gradients, keep_none=False
-            ), state.others[0]
+            return outputs.updates(dataclasses.replace(x, updates={}), gradients, keep_none=False)
+
+        def rest() -> tuple[PyTree, State]:
+            return params if apply else no_updates(), state.others[0]
 
         def step() -> tuple[PyTree, State]:
-            mean = tree.build(means_of.get(i, g) for i, g in enumerate(given))
-            hold = {i: ~jnp.any(means[i]) for i in missing}
+            mean = tree.build(means.get(i, g) for i, g in enumerate(given))
+            hold = {i: ~jnp.any(means[i]) for i in zeros}  # It had no gradient in the whole window.
             result, inner = self.inner.advance(
                 mean, state.others[0], params, passed, apply=apply, hold=hold
             )
-            return (result if apply else optax.tree.cast_like(result, rest()[0])), inner
+            return result if apply else optax.tree.cast_like(result, no_updates()), inner
 
         is_due = (window.accumulated_calls == 0) & (window.accumulated_weight > 0)
         result, inner = jax.lax.cond(is_due, step, rest)
         return result, make_state(own._asdict() | {"others": (inner,)})
+
+
+def _means(params: Tree, state: State) -> ByLeaf:
+    stored = params.align(Tree(state.accumulated), "the state's accumulated", "")
+    return {i: x for i, x in enumerate(stored) if not is_hole(x)}
 
 
 def _number(name: str, value: Any, default: float) -> jax.Array:

@@ -72,3 +72,9 @@ def test_weights_rest_within_a_window():
     params, state = run(aj.accumulate(aj.adamw(0.1), 4), PARAMS, at(GRADS, slice(3)))
     assert_same_bits(params, PARAMS)
     assert aj.metrics(state)["micro_step"] == 3
+
+
+def test_a_missing_gradient_needs_the_params():
+    tx = aj.accumulate(aj.sgd(1.0), 2)
+    with pytest.raises(ValueError, match=r"without params.*'b'"):
+        tx.update({"a": 1.0, "b": None}, tx.init({"a": 1.0, "b": 1.0}))
