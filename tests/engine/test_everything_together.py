@@ -57,6 +57,17 @@ def test_a_run_resumes_bit_for_bit_in_mid_window_and_with_half_a_history():
     )
 
 
+def test_a_saved_state_of_every_stage_opens_and_takes_the_same_next_step():
+    """Never regenerate this file: it stands for users' checkpoints, in the middle of a window."""
+    options, params, grads = problem("float32")
+    tx = everything(**options)
+    like = dict.fromkeys(("now", "next"), (params, tx.init(params)))
+    path = helpers.ROOT / "tests/data/format_v1/every_stage.msgpack"
+    saved = serialization.from_bytes(like, path.read_bytes())
+    assert jax.tree.map(lambda x: x.dtype, saved) == jax.tree.map(lambda x: x.dtype, like)
+    assert_same_run(aj.step(tx, at(grads, 7), *saved["now"][::-1], loss=2.0), saved["next"])
+
+
 def test_vmap_and_both_train_states_give_the_same_run():
     options, params, grads = problem("float32")
     tx = everything(**options)
