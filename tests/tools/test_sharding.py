@@ -68,21 +68,26 @@ def assert_sharded_alike(a, b):
 
 
 @each_format
-@each_mesh
-def test_sharded_jit_matches_one_device_with_the_same_random_bits(dtype, options, kind):
+@pytest.mark.parametrize(
+    ("kind", "layout", "zero_axis", "way"),
+    [
+        (kind, *mode, [aj.step, helpers.stock][(k + (kind == AxisType.Auto)) % 2])
+        for kind in (AxisType.Auto, AxisType.Explicit)
+        for k, mode in enumerate(
+            [("data", None), ("full", None), ("tensor", None), ("data", ("x", "y"))]
+        )
+    ],
+)
+def test_sharded_jit_matches_one_device_with_the_same_random_bits(
+    dtype, options, kind, layout, zero_axis, way
+):
     tx, (params, grads), mesh = adamw(**options), problem(dtype), make_mesh(kind)
-    expected, state = run(tx, params, grads)
-    modes = [("data", None), ("full", None), ("tensor", None), ("data", ("x", "y"))]
-    for (layout, zero_axis), way in zip(
-        modes, [aj.step, helpers.stock][:: 1 if kind == AxisType.Auto else -1] * 2, strict=True
-    ):
-        placed = place(params, layout, mesh)
-        start = aj.init_sharded(tx, placed, zero_axis=zero_axis)
-        result = run(tx, placed, place(grads, layout, mesh, (None,)), way, start)
-        assert_same_run(result[0], expected)
-        assert_same_run(getattr(result[1], "packed", ()), getattr(state, "packed", ()))
-        assert_replicas_are_identical(result)
-        assert_sharded_alike(result[1], start)
+    placed = place(params, layout, mesh)
+    start = aj.init_sharded(tx, placed, zero_axis=zero_axis)
+    result = run(tx, placed, place(grads, layout, mesh, (None,)), way, start)
+    assert_same_run(result, run(tx, params, grads, way))
+    assert_replicas_are_identical(result)
+    assert_sharded_alike(result[1], start)
 
 
 @each_format
@@ -93,7 +98,7 @@ def test_pmap_replicas_match_one_device_and_each_other(dtype, options, way):
         np.arange(8)
     )
     result = jax.device_get(result)
-    assert_same_run(at(result[0], 0), run(tx, params, grads)[0])
+    assert_same_run(at(result[0], 0), run(tx, params, grads, way)[0])
     helpers.assert_same_bits(at(result, 0), at(result, 7))
 
 
