@@ -19,7 +19,7 @@ from adamw_jax._engine.passes import Operands
 from adamw_jax._engine.state import State, find_states, rounds_weights
 from adamw_jax._leaves.tree import PyTree, Tree, is_hole
 from adamw_jax._storage.floats import add_update
-from adamw_jax._storage.narrowing import narrowed
+from adamw_jax._storage.narrowing import narrowed, narrowed_scalar
 
 Extra = Mapping[str, Any]
 
@@ -133,23 +133,28 @@ def _widened_state(tx: Any, state: PyTree, params: PyTree) -> PyTree:
     return own.build(new.get(i, x) for i, x in enumerate(own.leaves)) if new else state
 
 
-def _stored_like(new: PyTree, old: PyTree, counter: jax.Array) -> PyTree:
+def _stored_like(new: PyTree, old: PyTree, counter: jax.Array | None) -> PyTree:
     """`new` in the float dtypes of `old`, as `scan` needs."""
     fresh, stale = _own_leaves(new), _own_leaves(old)
     if fresh.treedef != stale.treedef:
         return new
-    differing = [i for i in fresh.floats if is_inexact(stale.dtypes[i])]
-    differing = [i for i in differing if fresh.dtypes[i] != stale.dtypes[i]]
-    labels = {i: f"state/{fresh.names[i]}" for i in differing if is_16_bit(stale.dtypes[i])}
-    rounded = narrowed({s: (fresh.leaves[i], stale.leaves[i]) for i, s in labels.items()}, counter)
-    stored = {
-        i: rounded[labels[i]] if i in labels else jnp.astype(fresh.leaves[i], stale.dtypes[i])
-        for i in differing
-    }
-    return fresh.build(stored.get(i, x) for i, x in enumerate(fresh.leaves))
+    stored, arrays = {}, {}
+    for i in fresh.floats:
+        name, x, dtype = f"state/{fresh.names[i]}", fresh.leaves[i], stale.dtypes[i]
+        if not is_inexact(dtype) or dtype == fresh.dtypes[i]:
+            continue
+        if not is_16_bit(dtype):
+            stored[name] = jnp.astype(x, dtype)
+        elif counter is not None and not np.ndim(x):
+            stored[name] = narrowed_scalar(name, x, dtype, counter)
+        else:
+            arrays[name] = x, stale.leaves[i]
+    stored |= narrowed(arrays, counter)
+    pairs = zip(fresh.names, fresh.leaves, strict=True)
+    return fresh.build(stored.get(f"state/{name}", x) for name, x in pairs)
 
 
-def _counter(state: PyTree) -> jax.Array:
-    """The sum of a state's integer scalars, which are mostly counts of steps."""
+def _counter(state: PyTree) -> jax.Array | None:
+    """The sum of a state's integer scalars, which are mostly counts of steps, if it has any."""
     counts = [x for x in jax.tree.leaves(state) if dtype_of(x) == np.int32 and not np.ndim(x)]
-    return sum(counts, jnp.int32(0))
+    return sum(counts, jnp.int32(0)) if counts else None

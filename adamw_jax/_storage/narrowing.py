@@ -22,25 +22,25 @@ class _Round:
         return {"rounded": floats.stochastic(x["new"], self.dtype, bits)}, {}
 
 
-def narrowed(pairs: Mapping[str, tuple[Any, Any]], counter: jax.Array) -> Arrays:
+def narrowed(pairs: Mapping[str, tuple[Any, Any]], counter: jax.Array | None) -> Arrays:
     """For each name, the first array of its pair, rounded to the 16-bit dtype of the second.
 
-    `counter` may stand still, as plain SGD has none. So a checksum of the old array also goes into
-    the random bits, which are then fresh for as long as any of its elements moves.
+    Plain SGD, for one, has no `counter`. So a checksum of the array also goes into the
+    random bits, which are then fresh whenever any of its elements or their gradients changed.
     """
-    result: Arrays = {}
     batches: dict[np.dtype, dict[str, Leaf]] = collections.defaultdict(dict)
     for name, (new, old) in pairs.items():
         new = jnp.asarray(new, np.float32)
-        if new.ndim:
-            bits = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(old), np.uint16)
-            checksum = {"checksum": bits.sum(dtype=np.uint32)}
-            batches[old.dtype][name] = Leaf({"new": new}, checksum, tag=noise.leaf_tag(name))
-        else:  # Its errors do not average out over elements, so they must cancel over steps.
-            evenly = noise.evenly_spread(counter, name)
-            result[name] = floats.stochastic(new, old.dtype, evenly)
+        checksum = {"checksum": floats.to_bits(jax.lax.stop_gradient(new)).sum(dtype=np.uint32)}
+        batches[old.dtype][name] = Leaf({"new": new}, checksum, tag=noise.leaf_tag(name))
+    result: Arrays = {}
     for dtype, leaves in batches.items():
-        key = noise.step_key(0, counter)
+        key = noise.step_key(0, jnp.int32(0) if counter is None else counter)
         outputs, _ = map_leaves(_Round(dtype), key, list(leaves.values()), Use.FUSED)
         result |= {name: output["rounded"] for name, output in zip(leaves, outputs, strict=True)}
     return {name: typed_like(x, pairs[name][1]) for name, x in result.items()}
+
+
+def narrowed_scalar(name: str, new: Any, dtype: np.dtype, counter: jax.Array) -> jax.Array:
+    """For a running total, whose errors cannot average out over elements, but cancel over steps."""
+    return floats.stochastic(jnp.asarray(new), dtype, noise.evenly_spread(counter, name))

@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import adamw_jax as aj
-from tests.helpers import assert_same_bits, stock, wide
+from tests.helpers import assert_same_bits, run, stock, wide
 
 STEPS, RATE = 1000, 1e-4
 
@@ -189,3 +189,11 @@ def test_wrapped_compensated_rounding_keeps_its_state_in_a_chain():
     tx = aj.chain(optax.clip(2.0), inner)
     assert tx.init(jnp.ones(3, "bfloat16")).others[1].inner_opt_state.residual.dtype == "int16"
     assert moved(tx, "bfloat16", stock) == pytest.approx(0.05, abs=2**-9)
+
+
+@pytest.mark.parametrize("shape", [(), (8,)])
+def test_a_small_leaf_moves_under_an_optimizer_with_no_count(shape):
+    tx, params = optax.sgd(RATE / 10, 0.9), jnp.full(shape, 0.75, "bfloat16")
+    grads = (1 + 0.3 * jax.random.normal(jax.random.key(0), (2000, *shape))).astype("bfloat16")
+    # One element takes about 50 random steps of the grid, so it is within 45% at three deviations.
+    assert 0.75 - wide(run(tx, params, grads)[0]) == pytest.approx(0.2, rel=0.45)
