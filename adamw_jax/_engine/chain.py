@@ -13,7 +13,7 @@ from adamw_jax._dtypes import dtype_of, is_16_bit
 from adamw_jax._engine import checks, enclosing, foreign, grid, inputs, memory, norms, outputs
 from adamw_jax._engine.layers import ByLeaf, Layers
 from adamw_jax._engine.passes import Operands, needs_params
-from adamw_jax._engine.plan import Plan
+from adamw_jax._engine.plan import Plan, recording_plans
 from adamw_jax._engine.runner import Runner
 from adamw_jax._engine.stage import Field, Phase, Scope, Stage
 from adamw_jax._engine.state import (
@@ -42,13 +42,13 @@ class Chain:
 
     def __init__(self, members: Sequence[Member], default_rounding: Stage, *, whole: bool) -> None:
         self.members, self.whole = members, whole
-        self.others = [m for m in members if not isinstance(m, Stage)]
         roundings = [m for m in members if _phase(m) is Phase.ROUNDING]
-        self.ends = bool(roundings or self.others)
+        self.ends = bool(roundings) or not all(isinstance(m, Stage) for m in members)
         # One rounding, after all that changes the update: a later scaling would undo it.
         self.rounding = roundings[-1] if roundings else default_rounding
         unrounded = (m for m in members if _phase(m) is not Phase.ROUNDING)
-        self.order = sorted([*unrounded, self.rounding], key=_phase)
+        self.order = sorted([*unrounded, self.rounding], key=_place)
+        self.others = [m for m in self.order if not isinstance(m, Stage)]
         self.stages = [m for m in self.order if isinstance(m, Stage)]
 
         fields = {field.name: field for stage in self.stages for field in stage.fields()}.values()
@@ -78,7 +78,7 @@ class Chain:
 
     def init(self, params: PyTree) -> State:
         tree = Tree(params)
-        plan = Plan(self.stages, tree)
+        plan = Plan(self.stages, tree, ends=self.ends)
         checks.check_groups(plan, complete=self.whole and self.ends)
         trees = {f: [x if is_hole(x) else NotStored() for x in tree.leaves] for f in self.trees}
         for i in plan.trained:
@@ -92,8 +92,15 @@ class Chain:
             self._marker, Scope.TREE, np.int16 if plan.has_16_bit_weights else np.int32, start=1
         )
         fields[marker.name] = first_value(marker, ())
-        others = tuple(foreign.init(tx, params) for tx in self.others)
+        others = tuple(self._init_member(tx, params) for tx in self.others)
         return make_state(fields | {"others": others} if others else fields)
+
+    def _init_member(self, tx: Member, params: PyTree) -> PyTree:
+        with recording_plans() as wrapped:
+            state = foreign.init(tx, params)  # type: ignore[arg-type]
+        later = self.order[[m is tx for m in self.order].index(True) + 1 :]
+        checks.check_wrapped(wrapped, followed=any(_place(m) == Phase.UPDATE for m in later))
+        return state
 
     def update(
         self, updates: PyTree, state: Any, params: PyTree = None, **extra: Any
@@ -146,7 +153,7 @@ class Chain:
         return outputs.updates(x, given, keep_none=not self.ends), state
 
     def _rounds_updates(self, plan: Plan) -> bool:
-        checks.check_place(self.stages, plan, ends=self.ends)
+        checks.check_place(plan)
         if not (self.ends and plan.has_16_bit_weights and self.rounding.lands_on_the_grid()):
             return self.ends
         return checks.may_round(plan, asked=any(m is self.rounding for m in self.members))
@@ -159,7 +166,7 @@ class Chain:
         if params is None and self.ends and rounds_weights(state):
             raise needs_params("the 16-bit weights")
         tree = Tree(grads if params is None else params)
-        plan = Plan(self.stages, tree)
+        plan = Plan(self.stages, tree, ends=self.ends)
         given, moving = inputs.gradients(plan, grads)
         inputs.check_gradients(tree, moving, per_example=not isinstance(self.order[0], Stage))
         columns = {name: inputs.Column(tree, name, getattr(state, name)) for name in self.trees}
@@ -181,3 +188,11 @@ class Chain:
 
 def _phase(member: Member) -> Phase:
     return member.phase if isinstance(member, Stage) else Phase.UPDATE
+
+
+def _place(member: Member) -> float:
+    """A second average has a state of its own, and reads the update just before it is rounded."""
+    nested = None if isinstance(member, Stage) else Chain.of(member)
+    if nested and all(_phase(m) is Phase.NEW_WEIGHT for m in nested.members):
+        return Phase.ROUNDING - 0.5
+    return _phase(member)

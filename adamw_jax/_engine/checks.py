@@ -6,7 +6,7 @@ from adamw_jax._dtypes import is_16_bit
 from adamw_jax._engine import enclosing
 from adamw_jax._engine.grid import ON_THE_GRID, Kind
 from adamw_jax._engine.plan import Plan
-from adamw_jax._engine.stage import Phase, Stage
+from adamw_jax._engine.stage import Phase
 
 
 def check_groups(plan: Plan, *, complete: bool) -> None:
@@ -35,8 +35,24 @@ def check_groups(plan: Plan, *, complete: bool) -> None:
             )
 
 
-def check_place(stages: Sequence[Stage], plan: Plan, *, ends: bool) -> None:
+def check_wrapped(plans: Sequence[Plan], *, followed: bool) -> None:
+    """A chain cannot see the stages that a wrapper hides, or those of a repeated transform."""
+    for ends, stage in ((plan.ends, stage) for plan in plans for stage in plan.stages):
+        if not ends and (reason := stage.needs_our_chain()):
+            raise ValueError(
+                f"{reason}, which it cannot do if it is wrapped or repeated. Make it a member of "
+                "aj.chain itself, once, and put any wrapper around that whole chain."
+            )
+        if followed and stage.phase is Phase.NEW_WEIGHT:
+            raise ValueError(
+                "A wrapped transform reads the new weights, but a later member of the chain "
+                "changes the update. Put the wrapper last, or the transform outside it."
+            )
+
+
+def check_place(plan: Plan) -> None:
     """Some stages cannot do their job from inside an `optax.chain`."""
+    stages, ends = plan.stages, plan.ends
     for stage in stages:
         if not ends and (reason := stage.needs_our_chain()) and enclosing.in_optax_chain():
             raise ValueError(f"{reason}, which it cannot do in optax.chain. Use aj.chain there.")

@@ -15,22 +15,27 @@ _recorded: contextvars.ContextVar[list["Plan"]] = contextvars.ContextVar("plans"
 
 @contextlib.contextmanager
 def recording_plans() -> Iterator[list["Plan"]]:
-    """Collects the plan of each chain that runs, for the tools. Optax's wrappers hide the chain."""
-    plans = list[Plan]()
+    """Collects the plan of each chain that runs, to inspect it. Optax's wrappers hide the chain."""
+    outer, plans = _recorded.get([]), list[Plan]()
     token = _recorded.set(plans)
     try:
         yield plans
     finally:
         _recorded.reset(token)
+        outer += plans
 
 
 class Plan:
-    """`groups`, `settings` and `layer_axes` hold, for each stage, a list over the leaves."""
+    """`groups`, `settings` and `layer_axes` hold, for each stage, a list over the leaves.
 
-    def __init__(self, stages: Sequence[Stage], tree: Tree) -> None:
+    `ends` says that the chain's updates are meant to be added to the weights.
+    """
+
+    def __init__(self, stages: Sequence[Stage], tree: Tree, *, ends: bool = True) -> None:
         _recorded.get([]).append(self)
         self.stages = stages
         self.tree = tree
+        self.ends = ends
         assigned = {groups: assign(groups, tree) for groups in {s.groups: None for s in stages}}
         self.groups = {stage: assigned[stage.groups] for stage in stages}
         frozen = {i for found in assigned.values() for i, g in enumerate(found) if g and g.frozen}

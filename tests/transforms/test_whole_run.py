@@ -213,6 +213,8 @@ def test_a_bad_argument_is_named_at_construction(factory, options):
         (optax.chain(aj.skip_spikes(), aj.adamw(0.1)), "hold back.*aj.chain"),
         (optax.chain(aj.adamw(0.1), aj.track_norms()), "see both.*aj.chain"),
         (optax.chain(aj.average_weights(0.9), aj.adamw(0.1)), "reads the new weights"),
+        (aj.chain(optax.masked(aj.average_weights(0.9), True), aj.sgd(0.1)), "reads the new"),
+        (aj.chain(optax.masked(aj.skip_spikes(), True), aj.sgd(0.1)), "wrapped or repeated"),
         (aj.track_norms("layer"), "no subtree.*'layers/bias'"),
         (aj.track_norms(""), "share a leading axis"),
     ],
@@ -229,3 +231,10 @@ def test_each_replica_has_its_own_metrics_and_a_norm_that_is_not_finite_is_nan()
     for found in (aj.metrics(state), jax.jit(aj.metrics)(state)):
         np.testing.assert_allclose(found["grad_norm"], [5, np.nan])
         assert found["held_leaves"].tolist() == [0, 1]
+
+
+@each_way
+def test_a_second_average_is_of_the_new_weights_too(way):
+    tx = aj.chain(aj.average_weights(0.9), aj.average_weights(0.5), aj.sgd(0.1))
+    _, state = way(tx, 5.0, tx.init(1.0), 1.0)
+    assert_same_run([aj.get_average(state), aj.get_average(state.others)], [0.95, 0.75])
