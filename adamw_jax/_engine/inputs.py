@@ -1,5 +1,6 @@
 """Matches the gradients and the state to the parameters, and names the leaf that does not fit."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -19,6 +20,12 @@ def aligned_gradients(params: Tree, grads: PyTree) -> list[Any]:
     if isinstance(params.tree, optax.LookaheadParams) and not isinstance(grads, type(params.tree)):
         grads = optax.LookaheadParams(grads, None)
     return params.align(Tree(grads), "the gradients", _GRADIENTS)
+
+
+def with_gradients(params: Tree, leaves: Sequence[int]) -> list[int]:
+    """The slow half of `optax.lookahead`'s weights gets none."""
+    has_slow = isinstance(params.tree, optax.LookaheadParams)
+    return [i for i in leaves if not has_slow or i < len(params.leaves) // 2]
 
 
 def gradients(plan: Plan, grads: PyTree) -> tuple[list[Any], dict[int, Any]]:

@@ -15,7 +15,7 @@ from adamw_jax._checks import Number
 from adamw_jax._dtypes import is_16_bit, storage_dtype
 from adamw_jax._engine import memory, outputs
 from adamw_jax._engine.chain import Chain
-from adamw_jax._engine.inputs import aligned_gradients, check_fields
+from adamw_jax._engine.inputs import aligned_gradients, check_fields, with_gradients
 from adamw_jax._engine.layers import ByLeaf
 from adamw_jax._engine.passes import needs_params
 from adamw_jax._engine.plan import Plan
@@ -51,8 +51,9 @@ def accumulate(
     """Steps `tx` at each `every`-th call, on `sum(weight * g) / sum(weight)`.
 
     `weight=` is an optional extra argument of each call, such as the micro-batch's count of tokens.
-    A micro-batch of weight 0 is ignored. `tx` gets the same mean of `loss=`, and the last call's
-    other extra arguments. Its schedules count real steps. `metrics` gives the `micro_step`.
+    A micro-batch of weight 0 is ignored. `tx` gets the same mean of `loss=` or `value=`,
+    and the last call's other extra arguments. Its schedules count real steps.
+    `metrics` gives the `micro_step`.
 
     Args:
         dtype: Of the running mean: float32, or bfloat16, which is rounded stochastically.
@@ -96,7 +97,7 @@ class Mean(Stage):
         return {MEAN.name: MEAN._replace(dtype=storage_dtype(self.dtype, dtype))}
 
     def settings(self, tree: Tree, groups: Sequence[Group | None]) -> list[bool | None]:
-        trained = set(Plan(self.inner.stages, tree).trained)
+        trained = set(with_gradients(tree, Plan(self.inner.stages, tree).trained))
         return [i in trained or None for i in range(len(groups))]
 
     def prepare(self, step: Step) -> Prepared:
@@ -152,8 +153,11 @@ class Accumulator:
         """As `Chain.advance`. A veto leaves out this micro-batch alone."""
         check_fields(state, (*self._own.fields, "others"))
         own = make_state({name: getattr(state, name) for name in self._own.fields})
+        # Optax's own transformations know the loss as `value`.
+        loss = extra.get("loss", extra.get("value"))
         numbers = {
-            name: _number(name, extra.get(name), x) for name, x in (("weight", 1), ("loss", 0))
+            "weight": _number("weight", extra.get("weight"), 1),
+            "loss": _number("loss", loss, 0),
         }
         if veto is not None:
             numbers["weight"] = jnp.where(veto, 0, numbers["weight"])
@@ -171,7 +175,12 @@ class Accumulator:
         _, own = self._own.advance(grads, own, params, numbers, apply=False)
         window = memory.brought_in(own)
         means = {i: x for i, x in _means(tree, window).items() if i in zeros or i not in missing}
-        passed = {k: window.accumulated_loss if k == "loss" else x for k, x in extra.items()}
+        passed = {
+            k: window.accumulated_loss
+            if k in ("loss", "value") and x is loss and x is not None
+            else x
+            for k, x in extra.items()
+        }
         passed.pop("weight", None)
 
         def no_updates() -> PyTree:

@@ -1,5 +1,6 @@
 """The gradient of a loss for the trained leaves alone, summed over micro-batches in place."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,80 +26,125 @@ def with_leaves(tree: Tree, new: ByLeaf) -> PyTree:
     return tree.build(new.get(i, x) for i, x in enumerate(tree.leaves))
 
 
-def check_loss(loss: Any) -> None:
+def loss_and_aux(result: Any, *, has_aux: bool) -> tuple[jax.Array, PyTree]:
+    loss, aux = result if has_aux else (result, None)
     if isinstance(loss, tuple | list) or np.ndim(loss):
         raise TypeError(
             "loss_fn must return a scalar, such as the mean over the batch. If it returns "
             "(loss, aux), pass has_aux=True."
         )
+    return loss, aux
 
 
 def averaged(grads: ByLeaf, shard_axes: Sequence[tuple[str, ...]]) -> ByLeaf:
-    """Under `pmap`, the mean over each leaf's replicas. With typed axes, JAX takes it itself."""
-    axes = jax.sharding.get_abstract_mesh().manual_axes
-    if not axes or varying_axes(jax.lax.axis_index(axes[0])):
+    """The gradient of the devices' mean loss.
+
+    Where types say what varies, JAX gives just that. Under `pmap` it gives a replica its own loss's
+    gradient, and a piece the sum of all.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    if not mesh.manual_axes or varying_axes(jax.lax.axis_index(mesh.manual_axes[0])):
         return grads
-    replicas = {i: tuple(axis for axis in axes if axis not in shard_axes[i]) for i in grads}
-    return {i: jax.lax.pmean(g, replicas[i]) if replicas[i] else g for i, g in grads.items()}
+
+    def mean(g: jax.Array, pieces: tuple[str, ...]) -> jax.Array:
+        replicas = tuple(axis for axis in mesh.manual_axes if axis not in pieces)
+        return jax.lax.pmean(g, replicas) / math.prod(mesh.shape[axis] for axis in pieces)
+
+    return {i: mean(g, shard_axes[i]) for i, g in grads.items()}
+
+
+def shares_of(weights: Any) -> tuple[jax.Array, jax.Array]:
+    """Factors that make the devices' mean of the summed losses a weighted mean, and the total."""
+    weights = jnp.asarray(weights, float)
+    total = replica_mean(weights.sum())
+    return weights / total, total
+
+
+def _share_of_loss(loss_fn: Loss, params: Tree, batch: PyTree, share: Any) -> Callable[..., Any]:
+    def function(own: ByLeaf) -> tuple[jax.Array, PyTree]:
+        loss, aux = loss_fn(with_leaves(params, own), batch)
+        loss = jnp.asarray(loss)
+        dtype = working_dtype(loss.dtype)
+        return replica_mean(loss.astype(dtype) * jnp.asarray(share, dtype)), aux
+
+    return function
 
 
 def of_batch(
-    loss_fn: Loss, params: Tree, trained: Sequence[int], batch: PyTree
+    loss_fn: Loss, params: Tree, trained: Sequence[int], batch: PyTree, share: Any
 ) -> tuple[ByLeaf, jax.Array, PyTree]:
     """The gradients, the loss and the `aux`."""
-    function = jax.value_and_grad(
-        lambda own: loss_fn(with_leaves(params, own), batch), has_aux=True
-    )
+    function = jax.value_and_grad(_share_of_loss(loss_fn, params, batch, share), has_aux=True)
     (loss, aux), grads = function({i: params.leaves[i] for i in trained})
     return grads, loss, aux
 
 
 def of_microbatches(
-    loss_fn: Loss, params: Tree, trained: Sequence[int], parts: "Microbatches", shares: jax.Array
+    loss_fn: Loss, params: Tree, trained: Sequence[int], parts: "Microbatches", shares: Any
 ) -> tuple[ByLeaf, jax.Array, PyTree]:
-    """The sums of the gradients and of the losses, each times its share, and the stacked `aux`."""
-    own = {i: jnp.asarray(params.leaves[i]) for i in trained}
+    """The sums of the gradients and of the losses, each times its share, and the stacked `aux`.
 
+    Without `shares`, they are equal.
+    """
+    own = {i: jnp.asarray(params.leaves[i]) for i in trained}
+    if shares is None:
+        equal = jnp.full(parts.count, 1 / parts.count)
+        return _summed(loss_fn, params, own, parts, (parts.arrays, equal))
+    # The small terms go first, or a 16-bit sum would lose them. A micro-batch of weight 0 often
+    # has the loss 0/0, so the largest stands in for it, and its `aux` is zeros.
+    order = jnp.argsort(shares)
+    sources = jnp.where(shares[order] > 0, order, order[-1])
+    arrays = {i: x[sources] for i, x in parts.arrays.items()}
+    grads, loss, aux = _summed(loss_fn, params, own, parts, (arrays, shares[order]))
+
+    def restored(x: jax.Array) -> jax.Array:
+        return jnp.where(leading(shares > 0, x.shape), x[jnp.argsort(order)], jnp.zeros_like(x))
+
+    return grads, loss, jax.tree.map(restored, aux)
+
+
+def _summed(
+    loss_fn: Loss,
+    params: Tree,
+    own: ByLeaf,
+    parts: "Microbatches",
+    inputs: tuple[ByLeaf, jax.Array],
+) -> tuple[ByLeaf, jax.Array, PyTree]:
     def block_sum(block: tuple[ByLeaf, jax.Array]) -> tuple[ByLeaf, Any]:
         # The backward pass adds to these itself, so no micro-batch's gradient ever exists whole.
         sums = jax.tree.map(lambda p: jax.new_ref(full_sharded_like(p, 0, p.dtype)), own)
 
-        def add(_: None, inputs: tuple[ByLeaf, jax.Array]) -> tuple[None, Any]:
-            arrays, share = inputs
-            loss, pull_back, aux = jax.vjp(
-                lambda own: loss_fn(with_leaves(params, own), parts.one(arrays)), own, has_aux=True
-            )
-            pull_back.with_refs(sums)(jnp.full_like(loss, share))  # type: ignore[attr-defined]
+        def add(_: None, one: tuple[ByLeaf, jax.Array]) -> tuple[None, Any]:
+            function = _share_of_loss(loss_fn, params, parts.one(one[0]), one[1])
+            loss, pull_back, aux = jax.vjp(function, own, has_aux=True)
+            pull_back.with_refs(sums)(jnp.ones_like(loss))  # type: ignore[attr-defined]
             return None, (loss, aux)
 
         _, results = jax.lax.scan(add, None, block)
         return jax.tree.map(jax.freeze, sums), results
 
     count, size = parts.count, SUMMED_IN_16_BITS
-    inputs = parts.arrays_without_empty(shares), shares
     if count <= size or not any(is_16_bit(p.dtype) for p in own.values()):
         grads, (losses, aux) = block_sum(inputs)
-    else:
-        # Blocks are summed in float32. Within one, the shares are scaled to add up to about 1,
-        # so that float16 gradients do not underflow.
-        gain, whole = count / size, count - count % size
-        inputs = inputs[0], shares * gain
+        return grads, losses.sum(), aux
 
-        def add_block(totals: ByLeaf, block: Any) -> tuple[ByLeaf, Any]:
-            sums, results = block_sum(block)
-            return jax.tree.map(lambda t, s: t + s.astype(t.dtype) / gain, totals, sums), results
+    # Blocks are summed in float32. Within one, the shares are scaled to add up to about 1, so that
+    # float16 gradients do not underflow.
+    gain, in_blocks = count / size, count - count % size
+    inputs = inputs[0], inputs[1] * gain
 
-        totals = jax.tree.map(lambda p: full_sharded_like(p, 0, working_dtype(p.dtype)), own)
-        blocks = jax.tree.map(lambda x: x[:whole].reshape(-1, size, *x.shape[1:]), inputs)
-        grads, results = jax.lax.scan(add_block, totals, blocks)
-        results = jax.tree.map(lambda x: x.reshape(whole, *x.shape[2:]), results)
-        if whole < count:
-            grads, last = add_block(grads, jax.tree.map(lambda x: x[whole:], inputs))
-            results = jax.tree.map(lambda *xs: jnp.concatenate(xs), results, last)
-        losses, aux = results
-    # The `aux` of a micro-batch that another stood in for is zeros.
-    aux = jax.tree.map(lambda x: jnp.where(leading(shares > 0, x.shape), x, jnp.zeros_like(x)), aux)
-    return grads, jnp.sum(losses.astype(np.float32) * shares).astype(losses.dtype), aux
+    def add_block(totals: ByLeaf, block: Any) -> tuple[ByLeaf, Any]:
+        sums, results = block_sum(block)
+        return jax.tree.map(lambda t, s: t + s.astype(t.dtype) / gain, totals, sums), results
+
+    totals = jax.tree.map(lambda p: full_sharded_like(p, 0, working_dtype(p.dtype)), own)
+    blocks = jax.tree.map(lambda x: x[:in_blocks].reshape(-1, size, *x.shape[1:]), inputs)
+    grads, results = jax.lax.scan(add_block, totals, blocks)
+    results = jax.tree.map(lambda x: x.reshape(in_blocks, *x.shape[2:]), results)
+    if in_blocks < count:
+        grads, last = add_block(grads, jax.tree.map(lambda x: x[in_blocks:], inputs))
+        results = jax.tree.map(lambda *xs: jnp.concatenate(xs), results, last)
+    return grads, results[0].sum() / gain, results[1]
 
 
 class Microbatches:
@@ -129,24 +175,8 @@ class Microbatches:
     def one(self, arrays: ByLeaf) -> PyTree:
         return with_leaves(self._tree, arrays)
 
-    def shares(self, weight: Callable[[PyTree], Any] | None) -> tuple[Any, Any]:
-        """Each micro-batch's share of the mean, and the sum of their weights."""
-        if weight is None:
-            return np.full(self.count, 1 / self.count, np.float32), self.count
-        weights = jax.lax.map(
-            lambda own: jnp.asarray(weight(self.one(own)), np.float32), self.arrays
-        )
-        if weights.ndim != 1:
-            raise ValueError(f"weight returned shape {weights.shape[1:]}: it must return a scalar.")
-        weights = replica_mean(weights)
-        return weights / weights.sum(), weights.sum()
-
-    def arrays_without_empty(self, shares: jax.Array) -> ByLeaf:
-        """A micro-batch of weight 0 often has the loss 0/0. Another one stands in for it."""
-        if not isinstance(shares, jax.Array):
-            return self.arrays
-        order = jnp.where(shares > 0, jnp.arange(self.count), jnp.argmax(shares))
-        return {i: x[order] for i, x in self.arrays.items()}
+    def weights(self, weight: Callable[[PyTree], Any]) -> jax.Array:
+        return jax.lax.map(lambda arrays: weight(self.one(arrays)), self.arrays)
 
 
 def _is_key(x: Any, batch: Tree) -> bool:

@@ -8,7 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from adamw_jax._backends import put_layer
+from adamw_jax._backends import put_layer, varying_axes
+from adamw_jax._dtypes import working_dtype
 from adamw_jax._engine import memory
 from adamw_jax._engine.chain import Chain
 from adamw_jax._engine.layers import ByLeaf, Layers
@@ -19,7 +20,7 @@ from adamw_jax._engine.stage import Scope
 from adamw_jax._engine.state import State
 from adamw_jax._leaves.shard_axes import replica_mean
 from adamw_jax._leaves.tree import PyTree, Tree
-from adamw_jax._training.gradients import averaged, check_loss, with_leaves
+from adamw_jax._training.gradients import averaged, loss_and_aux, with_leaves
 from adamw_jax._training.layered import Layered, Stack
 
 _REMEDY = "or pass release=False."
@@ -32,24 +33,24 @@ def step(
     params: PyTree,
     batch: PyTree,
     *,
-    settings: ByLeaf,
+    static: ByLeaf,
     has_aux: bool,
 ) -> tuple[Any, ...]:
     """The new parameters and state, the loss and the `aux`.
 
-    `settings` are the model's leaves that are no arrays, which `params` leaves out.
+    `static` are the model's leaves that are no arrays, which `params` leaves out.
     """
     homes = params, state
     params, state = memory.brought_in(homes)
     x, _, columns = chain.open(params, state, params)  # The weights stand in for their gradients.
     tree = x.plan.tree
-    stack = Stack(with_leaves(tree, settings), model.stack)
+    stack = Stack(with_leaves(tree, static), model.stack)
     stacked = {i: stack.arrays[i] for i in x.updates if i in stack.arrays}
     rest = {i: tree.leaves[i] for i in x.updates if i not in stack.arrays}
     _check_chain(chain, x.plan, list(stacked), model.stack)
 
     def embed(rest: ByLeaf, stacked: ByLeaf) -> tuple[ByLeaf, PyTree]:
-        carry = model.embed(with_leaves(tree, settings | rest | _unread(stacked)), batch)
+        carry = model.embed(with_leaves(tree, static | rest | _unread(stacked)), batch)
         return _floats(carry), carry
 
     def block(arrays: ByLeaf, carry: PyTree) -> PyTree:
@@ -59,11 +60,10 @@ def step(
         return block(jax.tree.map(Layers(tree, index).select, stack.arrays), carry), carry
 
     def head(rest: ByLeaf, stacked: ByLeaf, floats: ByLeaf) -> tuple[jax.Array, PyTree]:
-        params = with_leaves(tree, settings | rest | _unread(stacked))
+        params = with_leaves(tree, static | rest | _unread(stacked))
         result = model.head(params, with_leaves(Tree(last), floats), batch)
-        loss, aux = result if has_aux else (result, None)
-        check_loss(loss)
-        return replica_mean(loss), aux
+        loss, aux = loss_and_aux(result, has_aux=has_aux)
+        return replica_mean(loss.astype(working_dtype(loss.dtype))), aux
 
     def update(x: Operands) -> Runner:
         runner = Runner(x, state, {"loss": loss}, whole=chain.whole)
@@ -113,25 +113,26 @@ def _backward(
                 stored.setdefault(field.name, {})[i] = x.stored[field.name][i]
 
     def layer(carry: tuple[ByLeaf, Any], inputs: tuple[jax.Array, PyTree]) -> Any:
-        (slope, whole), (index, given) = carry, inputs
+        (slope, stacks), (index, given) = carry, inputs
         layers = Layers(x.plan.tree, index)
-        (own, own_stored), fixed = jax.tree.map(layers.select, (whole, frozen))
+        (own, own_stored), fixed = jax.tree.map(layers.select, (stacks, frozen))
 
         def recompute(own: ByLeaf, floats: ByLeaf) -> ByLeaf:
             return _floats(block(own | fixed, with_leaves(Tree(given), floats)))
 
         grads, slope = jax.vjp(recompute, own, _floats(given))[1](slope)
         # Or XLA could read the old weights after they are overwritten, at the cost of a copy.
-        grads, slope = jax.lax.optimization_barrier((grads, slope))
+        if not any(map(varying_axes, slope.values())):  # It would make the gradients vary too.
+            grads, slope = jax.lax.optimization_barrier((grads, slope))
         grads = averaged(grads, x.shard_axes)
         done = update(_with(x, own, own_stored, grads, layers=layers, hold={}, sums={})).x
         put = functools.partial(put_layer, index=index)
-        whole = jax.tree.map(put, whole, _arrays_of(done, weights, stored))
-        return (slope, whole), [done.sums.get(stage, {}) for stage in x.plan.stages]
+        stacks = jax.tree.map(put, stacks, _arrays_of(done, weights, stored))
+        return (slope, stacks), [done.sums.get(stage, {}) for stage in x.plan.stages]
 
     start, indices = (slope, (weights, stored)), jnp.arange(stack.length)
-    (slope, whole), sums = jax.lax.scan(layer, start, (indices, inputs), reverse=True)
-    return slope, *whole, sums
+    (slope, stacks), sums = jax.lax.scan(layer, start, (indices, inputs), reverse=True)
+    return slope, *stacks, sums
 
 
 def _with(

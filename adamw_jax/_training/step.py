@@ -36,26 +36,26 @@ def step(
     """
     if params is None:
         raise ValueError("params is None: call step(tx, grads, state, params).")
-    arrays, settings = _split_off_settings(params, grads)
+    arrays, static = _split_off_static(params, grads)
     new, state = programs.call(
         _step, tx, arrays, state, grads, Mixed(extra, programs.is_number), donate=donate
     )
-    if settings:
+    if static:
         tree = Tree(new)
-        new = tree.build(settings.get(i, x) for i, x in enumerate(tree.leaves))
+        new = tree.build(static.get(i, x) for i, x in enumerate(tree.leaves))
     return new, state
 
 
-def _split_off_settings(params: PyTree, grads: PyTree) -> tuple[PyTree, dict[int, Any]]:
+def _split_off_static(params: PyTree, grads: PyTree) -> tuple[PyTree, dict[int, Any]]:
     """An Equinox model also holds functions and Python numbers. Those have no gradient."""
     if all(isinstance(x, jax.Array) for x in jax.tree.leaves(params)):
         return params, {}
     tree = Tree(params)
     given = inputs.aligned_gradients(tree, grads)
-    settings = {
+    static = {
         i: x for i, x in enumerate(tree.leaves) if not hasattr(x, "dtype") and is_hole(given[i])
     }
-    return tree.build(None if i in settings else x for i, x in enumerate(tree.leaves)), settings
+    return tree.build(None if i in static else x for i, x in enumerate(tree.leaves)), static
 
 
 def _step(tx: Any, params: PyTree, state: Any, grads: PyTree, extra: Mixed) -> tuple[PyTree, Any]:
@@ -66,9 +66,14 @@ def advance(
     tx: Any, grads: PyTree, state: Any, params: PyTree, extra: Mapping[str, Any]
 ) -> tuple[PyTree, Any]:
     """`step`, while tracing."""
-    owner = getattr(tx.update, "__self__", None)
-    if isinstance(owner, Chain | Accumulator):
-        return owner.advance(grads, state, params, extra, apply=True)
+    if ours := optimizer_behind(tx):
+        return ours.advance(grads, state, params, extra, apply=True)
     homes = params, state
     grads, state, params = memory.brought_in((grads, state, params))
     return memory.sent_home(foreign.step(tx, grads, state, params, extra), homes)
+
+
+def optimizer_behind(tx: Any) -> Chain | Accumulator | None:
+    """What runs `tx.update`, if that is ours and nothing wraps it."""
+    owner = getattr(tx.update, "__self__", None)
+    return owner if isinstance(owner, Chain | Accumulator) else None

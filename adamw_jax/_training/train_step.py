@@ -7,19 +7,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from adamw_jax import _checks as checks
-from adamw_jax._engine import memory
+from adamw_jax._engine import inputs, memory
 from adamw_jax._engine.chain import Chain
 from adamw_jax._engine.plan import Plan
-from adamw_jax._leaves.shard_axes import replica_mean, shard_axes
+from adamw_jax._leaves.shard_axes import shard_axes
 from adamw_jax._leaves.tree import PyTree, Tree
 from adamw_jax._training import gradients, programs, release
 from adamw_jax._training.accumulate import Accumulator
+from adamw_jax._training.gradients import with_leaves
 from adamw_jax._training.layered import Layered
 from adamw_jax._training.programs import Mixed
-from adamw_jax._training.step import advance
+from adamw_jax._training.step import advance, optimizer_behind
 
 
 def train_step(
@@ -66,15 +68,14 @@ def train_step(
 
 
 def _mixed(params: PyTree) -> Mixed:
-    """A Python float is a weight, unless it is a module's attribute, such as a dropout's rate."""
+    """A Python float is a weight, unless it is in a callable module, as a dropout's rate is."""
     if all(isinstance(x, jax.Array) for x in jax.tree.leaves(params)):
         return Mixed(params)
-
-    def as_array(path: Any, x: Any) -> Any:
-        is_attribute = bool(path) and isinstance(path[-1], jax.tree_util.GetAttrKey)
-        return jnp.asarray(x) if isinstance(x, float) and not is_attribute else x
-
-    return Mixed(jax.tree.map_with_path(as_array, params))
+    return Mixed(
+        jax.tree.map(
+            lambda x: jnp.asarray(x) if isinstance(x, float) else x, params, is_leaf=callable
+        )
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,32 +85,26 @@ class _Job:
     release: bool
 
     def __call__(self, tx: Any, mixed: Mixed, state: Any, functions: Mixed, batch: Mixed) -> Any:
-        owner, (loss_fn, weight) = getattr(tx.update, "__self__", None), functions.tree
-        full = Tree(mixed.tree)
+        loss_fn, weight = functions.tree
         # The optimizer sees the arrays alone, as after `equinox.filter`.
-        settings = {i: x for i, x in enumerate(full.leaves) if x is not None and _is_setting(x)}
-        params = gradients.with_leaves(full, dict.fromkeys(settings))
+        model = Tree(mixed.tree)
+        static = {
+            i: x for i, x in enumerate(model.leaves) if x is not None and not hasattr(x, "dtype")
+        }
+        params = with_leaves(model, dict.fromkeys(static))
 
-        def whole(params: PyTree) -> PyTree:
-            return gradients.with_leaves(Tree(params), settings)
+        def loss_and_aux(params: PyTree, batch: PyTree) -> tuple[jax.Array, PyTree]:
+            result = loss_fn(with_leaves(Tree(params), static), batch)
+            return gradients.loss_and_aux(result, has_aux=self.has_aux)
 
         if self.release:
-            chain = self._check_release(owner, loss_fn)
-            params, state, loss, aux = release.step(
-                chain, loss_fn, state, params, batch.tree, settings=settings, has_aux=self.has_aux
+            chain = self._check_release(optimizer_behind(tx), loss_fn)
+            params, *rest = release.step(
+                chain, loss_fn, state, params, batch.tree, static=static, has_aux=self.has_aux
             )
         else:
-
-            def loss_and_aux(params: PyTree, batch: PyTree) -> tuple[jax.Array, PyTree]:
-                result = loss_fn(whole(params), batch)
-                loss, aux = result if self.has_aux else (result, None)
-                gradients.check_loss(loss)
-                return replica_mean(loss), aux
-
-            params, state, loss, aux = self._step(
-                tx, loss_and_aux, weight, state, params, batch.tree
-            )
-        return Mixed(whole(params)), state, loss, aux
+            params, *rest = self._step(tx, loss_and_aux, weight, state, params, batch.tree)
+        return Mixed(with_leaves(Tree(params), static)), *rest
 
     def _step(
         self,
@@ -120,27 +115,36 @@ class _Job:
         params: PyTree,
         batch: PyTree,
     ) -> Any:
-        owner, tree = getattr(tx.update, "__self__", None), Tree(memory.brought_in(params))
-        ours = owner if isinstance(owner, Chain | Accumulator) else None
-        trained = Plan(ours.stages, tree).trained if ours else tree.floats
-        if self.microbatches == 1:
-            total = weight(batch) if weight else 1
-            grads, loss, aux = gradients.of_batch(loss_fn, tree, trained, batch)
-        else:
-            parts = gradients.Microbatches(batch, self.microbatches)
-            shares, total = parts.shares(weight)
+        ours, tree = optimizer_behind(tx), Tree(memory.brought_in(params))
+        trained = inputs.with_gradients(
+            tree, Plan(ours.stages, tree).trained if ours else tree.floats
+        )
+        parts = gradients.Microbatches(batch, self.microbatches) if self.microbatches > 1 else None
+        shares, extra = None, {}
+        if weight is not None:
+            weights = parts.weights(weight) if parts else weight(batch)
+            if np.ndim(weights) != bool(parts):
+                raise ValueError(
+                    "weight must return a scalar, such as a micro-batch's count of tokens."
+                )
+            shares, extra["weight"] = gradients.shares_of(weights)
+        if parts:
             grads, loss, aux = gradients.of_microbatches(loss_fn, tree, trained, parts, shares)
+        else:
+            grads, loss, aux = gradients.of_batch(
+                loss_fn, tree, trained, batch, 1 if shares is None else shares
+            )
         grads = gradients.averaged(grads, shard_axes(tree, ours.specs if ours else None))
-        extra: dict[str, Any] = {"loss": loss, "value": loss}
+        extra |= {"loss": loss, "value": loss}
         veto = ~jnp.isfinite(loss)
         if ours:
-            extra |= {"weight": total} if weight and isinstance(ours, Accumulator) else {}
             grads = tree.build(grads.get(i) for i in range(len(tree.leaves)))
             return *ours.advance(grads, state, params, extra, apply=True, veto=veto), loss, aux
         # Optax wants a gradient for every array.
         zeros = {i: jnp.zeros_like(x) for i, x in enumerate(tree.leaves) if x is not None}
-        grads = gradients.with_leaves(tree, zeros | grads)
-        new = advance(tx, grads, state, params, _accepted(tx.update, extra))
+        filled = with_leaves(tree, zeros | grads)
+        filled = filled.fast if isinstance(params, optax.LookaheadParams) else filled
+        new = advance(tx, filled, state, params, _accepted(tx.update, extra))
         new, old = memory.brought_in((new, (params, state)))
         new = jax.tree.map(lambda n, o: jnp.where(veto, o, n), new, old)
         return *memory.sent_home(new, (params, state)), loss, aux
@@ -163,10 +167,6 @@ class _Job:
                 "this package's transforms, or pass release=False."
             )
         return owner
-
-
-def _is_setting(x: Any) -> bool:
-    return not hasattr(x, "dtype")
 
 
 def _accepted(update: Callable[..., Any], extra: dict[str, Any]) -> dict[str, Any]:

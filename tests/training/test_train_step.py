@@ -1,4 +1,5 @@
 import functools
+import operator
 
 import equinox as eqx
 import jax
@@ -171,6 +172,79 @@ def test_under_pmap_replicas_step_on_the_mean():
     found = jax.device_get(jax.pmap(step, devices=jax.devices("cpu")[:2])(batch))
     for replica in range(2):
         assert_same_run(at(found, replica), step(batch.reshape(12, 4)))
+
+
+def masked_mean(params, batch):
+    return jnp.sum(batch["mask"] * batch["x"] * params) / batch["mask"].sum()
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_weights_count_across_devices_even_if_a_part_is_empty(microbatches):
+    batch = {"x": np.float32([[1] * 4, [9] * 4]), "mask": np.float32([[1] * 4, [1, 0, 1, 0]])}
+    tx, options = aj.sgd(1.0), {"microbatches": microbatches, "weight": lambda b: b["mask"].sum()}
+    step = functools.partial(aj.train_step, tx, masked_mean, tx.init(0.0), 0.0, **options)
+    np.testing.assert_allclose(
+        jax.pmap(step, devices=jax.devices("cpu")[:2])(batch)[0], -22 / 6, 1e-6
+    )
+
+
+@pytest.mark.parametrize("typed", [True, False], ids=["types", "specs"])
+@pytest.mark.parametrize("options", [{"release": True}, {"microbatches": 2}], ids=str)
+def test_under_shard_map_pieces_and_replicas_step_on_the_mean(typed, options):
+    def loss(gather):
+        return aj.layered(
+            lambda p, b: b * gather(p["gain"]),
+            lambda w, x, b: x * w,
+            lambda p, x, b: x.mean(),
+            stack="w",
+        )
+
+    params, batch = (
+        random_tree(0, shapes={"gain": (4,), "w": (3, 4)}),
+        random_tree(1, shapes=(8, 4)),
+    )
+    specs, mesh = {"gain": P("x"), "w": P()}, jax.make_mesh((2,), ("x",), (AxisType.Auto,))
+    tx, gathering = aj.sgd(1.0, specs=specs), loss(lambda x: jax.lax.all_gather(x, "x", tiled=True))
+    local = jax.shard_map(
+        lambda p, b: aj.train_step(tx, gathering, tx.init(p), p, b, **options)[0],
+        mesh=mesh,
+        in_specs=(specs, P("x")),
+        out_specs=specs,
+        check_vma=typed,
+    )
+    expected = optax.tree.sub(params, jax.grad(loss(lambda x: x))(params, batch))
+    assert_same_run(jax.jit(local)(params, batch), expected)
+
+
+def test_a_wrapped_accumulator_gets_the_weight_and_no_nan_outlives_its_window():
+    inner = aj.chain(aj.sgd(1.0), optax.contrib.reduce_on_plateau(accumulation_size=5))
+    for tx, masks, end in [
+        (aj.chain(aj.accumulate(inner, 2)), (3, 1), -2),
+        (aj.accumulate(inner, 2), (3, 0), -1),
+    ]:
+        params, state = 0.0, tx.init(0.0)
+        for x, mask in zip((1.0, 5.0), masks, strict=True):
+            batch = {"x": x, "mask": np.float32(mask)}
+            params, state, _ = aj.train_step(
+                tx, masked_mean, state, params, batch, weight=operator.itemgetter("mask")
+            )
+        assert params == end and optax.tree.get(state, "avg_value") == 0
+
+
+def test_small_shares_are_not_lost_beside_a_large_one():
+    exact = wide(jnp.linspace(1, 2, 128, endpoint=False, dtype="bfloat16"))
+    batch = np.tile(np.float32(exact), (8, 1)), np.float32([1024] + [3] * 7)
+    options = {"microbatches": 8, "weight": lambda b: b[1].sum()}
+    grads, _ = gradient_seen(
+        jnp.ones(128, "bfloat16"), batch, lambda p, b: linear(p, b[0]), **options
+    )
+    np.testing.assert_allclose(grads, exact, rtol=0.01)
+
+
+@pytest.mark.parametrize("wrap", [lambda tx: tx, aj.chain, lambda tx: aj.accumulate(tx, 1)])
+def test_lookahead_trains_its_fast_weights(wrap):
+    tx, params = wrap(optax.lookahead(aj.sgd(1.0), 1, 0.5)), optax.LookaheadParams(1.0, 1.0)
+    assert aj.train_step(tx, lambda p, _: 4 * p.fast, tx.init(params), params, None)[0] == (-1, -1)
 
 
 def test_a_frozen_leaf_costs_no_gradient():
