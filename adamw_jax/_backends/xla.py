@@ -58,7 +58,7 @@ def _run_leaf(
     inputs += [jnp.expand_dims(_replicated(x), within) for x in leaf[len(elements) :]]
     outputs, terms = kernel(scalars, inputs, _positions(finest, tag))
 
-    def whole(x: jax.Array) -> jax.Array:
+    def full_size(x: jax.Array) -> jax.Array:
         return x if x.shape == finest.shape else jnp.broadcast_to(x, finest.shape)
 
     if by_rows:
@@ -66,10 +66,13 @@ def _run_leaf(
         within = tuple(range(max(long, default=0), finest.ndim))
     elif not kernel.sums_by_layer:
         within = tuple(range(finest.ndim))
-    parts = [whole(terms[name]) for name in sorted(terms)]
+    parts = [full_size(terms[name]) for name in sorted(terms)]
     sums = [jnp.sum(x, within) for x in parts] if by_rows else _sums(parts, within)
     return (
-        [typed_like(whole(outputs[name]), elements.get(name, finest)) for name in sorted(outputs)],
+        [
+            typed_like(full_size(outputs[name]), elements.get(name, finest))
+            for name in sorted(outputs)
+        ],
         [_replicated(x).ravel() for x in sums] if by_rows or kernel.sums_by_layer else sums,
     )
 

@@ -70,19 +70,23 @@ def run(x: Operands, queue: Mapping[Stage, Step], *, apply: bool, last: bool, wh
         changes = any(e.update is not None or e.new_weight is not None for e in effects)
         result = "update" if changes or (last and (x.skip is not None or x.hold)) else None
         stores = [k for k, e in enumerate(effects) if e.state]
-        is_cheap = not any(
-            e.sums or (e.state and e.update is not None) or "noise" in parameters(r.rule.function)
-            for e, r in zip(effects, rules, strict=True)
-        )
-        if result and is_cheap and len(stores) <= 1:
-            # The update follows cheaply from what is stored. So it is left to XLA, which fuses it
-            # with the caller's `apply_updates`, and no tree of updates is ever written.
+        if result and _follows_from_the_state(rules, effects):
+            # The update is left to XLA, which fuses it with the caller's `apply_updates`, so that
+            # no tree of updates is ever written. Only the state is stored by a pass of its own.
             for k in stores:
                 # A lone transform's input may be the last one's result, which XLA would fuse too.
                 batch.run(rules[: k + 1], None, Use.MAYBE_DISCARDED if whole else Use.FUSED)
             batch.run([r for k, r in enumerate(rules) if k not in stores], result, Use.FUSED)
         elif result or rules:
             batch.run(rules, result, Use.MAYBE_DISCARDED)
+
+
+def _follows_from_the_state(rules: Sequence[_Bound], effects: Sequence[Result]) -> bool:
+    """Whether the update can be computed cheaply, and apart, after at most one rule has stored."""
+    storing = [effect for effect in effects if effect.state]
+    is_random = any("noise" in parameters(bound.rule.function) for bound in rules)
+    is_separate = len(storing) <= 1 and all(effect.update is None for effect in storing)
+    return is_separate and not is_random and not any(effect.sums for effect in effects)
 
 
 def total(x: Operands, queue: Mapping[Stage, Step], reduction: Reduction) -> dict[str, Any]:

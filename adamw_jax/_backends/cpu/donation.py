@@ -16,6 +16,7 @@ from jax.interpreters import mlir
 from adamw_jax._backends.kernel import Kernel
 
 _RESULT = "tf.aliasing_output"
+_DONATED = {_RESULT, "jax.buffer_donor"}
 
 
 class Donations:
@@ -38,35 +39,37 @@ class Donations:
             if isinstance(value.owner, mlir.ir.Block) and value.owner == self._block
         }
         marks = {i: self._marks[number] if self._marks else {} for i, number in argument.items()}
-        namesakes = {i: j for j, i in kernel.replaces.items()}
+        output_of = {i: j for j, i in kernel.replaces.items()}
         # To overwrite an argument that is not donated, XLA would copy it first.
-        free = [
-            i
-            for i in namesakes
-            if i not in marks or marks[i].keys() & {_RESULT, "jax.buffer_donor"}
-        ]
-        pairs = {i: namesakes[i] for i in free}
-        for dtype in dict.fromkeys(kernel.elements[i][1] for i in namesakes):
-            alike = [i for i, (_, d) in enumerate(kernel.elements) if d == dtype and i in argument]
-            donors = [i for i in alike if _RESULT in marks[i]]
-            results = sorted((marks[i][_RESULT] for i in donors), key=lambda result: result.value)
-            replaced = [i for i in namesakes if kernel.elements[i][1] == dtype]
-            unread = [i for i in alike if i in kernel.unread and i not in replaced]
+        targets = {i: i for i in output_of if i not in marks or marks[i].keys() & _DONATED}
+        for dtype in dict.fromkeys(kernel.elements[i][1] for i in output_of):
+            alike = [i for i, (_, d) in enumerate(kernel.elements) if d == dtype]
+            replaced = [i for i in alike if i in output_of]
+            unread = [
+                i for i in alike if i in kernel.unread and i in argument and i not in replaced
+            ]
+            donors = {i: marks[i] for i in alike if _RESULT in marks.get(i, ())}
             returned = replaced + unread if len(donors) > len(replaced) else replaced
-            if len(donors) != len(returned) or not set(returned) <= set(alike):
-                continue
-            # Each successor gets its own array's buffer, or else that of a donated gradient.
-            spare = (i for i in donors if i not in returned)
-            for i, result in zip(
-                _order_of_results(returned, argument, results), results, strict=True
-            ):
-                host = i if i in donors else next(spare)
-                self._changed |= marks[host][_RESULT] != result
-                marks[host][_RESULT] = result
-                if i in namesakes:
-                    pairs.pop(i, None)
-                    pairs[host] = namesakes[i]
-        return pairs
+            if len(donors) == len(returned) and all(i in argument for i in returned):
+                targets |= self._pair_anew(returned, donors, argument)
+        return {target: output_of[i] for i, target in targets.items() if i in output_of}
+
+    def _pair_anew(
+        self, returned: list[int], donors: dict[int, dict[str, Any]], argument: dict[int, int]
+    ) -> dict[int, int]:
+        """Gives each returned array's successor that array's buffer, or else a gradient's.
+
+        From `(mu, nu, p)` to `(p, mu, nu)`, JAX has marked `mu` for result 0, `nu` for 1 and `p`
+        for 2. This marks `p` for 0, `mu` for 1 and `nu` for 2. Returns the buffer of each.
+        """
+        results = sorted((mark[_RESULT] for mark in donors.values()), key=lambda r: r.value)
+        spare = (i for i in donors if i not in returned)
+        order = _order_of_results(returned, argument, results)
+        targets = {i: i if i in donors else next(spare) for i in order}
+        for target, result in zip(targets.values(), results, strict=True):
+            self._changed |= donors[target][_RESULT] != result
+            donors[target][_RESULT] = result
+        return targets
 
     def commit(self) -> None:
         """Tells XLA the new pairs. Only buffers of one type change places, which no caller sees."""
