@@ -146,6 +146,7 @@ def test_replicas_agree_though_their_losses_and_weights_differ():
     assert aj.metrics(at(end, 0)[1])["skipped_steps"] == 2
 
 
+@helpers.needs_host_memory
 @pytest.mark.parametrize("accumulating", [False, True])
 def test_state_in_host_memory_gives_the_same_weights_and_stays_there(accumulating):
     options, params, grads = problem("bf16-packed16")

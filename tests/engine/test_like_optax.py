@@ -32,6 +32,7 @@ def test_a_huge_gradient_of_one_element_is_clipped(shape, backend):
     assert aj.step(tx, params + 1e25, tx.init(params), params)[0] == pytest.approx(-1)
 
 
+@helpers.needs_host_memory
 def test_weights_in_host_memory_get_a_state():
     tx = aj.adamw(0.1, rounding="compensated")
     host = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
