@@ -78,7 +78,8 @@ kept, scratch = memory.argument_size_in_bytes, memory.temp_size_in_bytes
 total, size = kept + scratch, sum(x.size for x in jax.tree.leaves(shapes))
 print(
     f"A step needs {total / size:.2f} bytes a parameter, {total / 1e9:.2f} GB in all: "
-    f"{kept / size:.2f} for weights and state, and {scratch / size:.2f} while it runs.",
+    f"{kept / size:.2f} for weights and state, and {scratch / size:.2f} more for gradients and "
+    "activations.",
     flush=True,
 )
 

@@ -59,7 +59,7 @@ def check_fields(state: Any, fields: tuple[str, ...]) -> None:
         raise ValueError(
             f"The state is {got}, but this optimizer's has the fields {fields}. {_CONVERT} "
             "Restore a checkpoint into tx.init(params), and convert Optax's state with from_optax. "
-            "The arguments' order is (grads, state, params)."
+            "In step and update, the arguments' order is (grads, state, params)."
         )
 
 

@@ -14,6 +14,7 @@ from adamw_jax import _checks as checks
 from adamw_jax._engine import inputs, memory
 from adamw_jax._engine.chain import Chain
 from adamw_jax._engine.plan import Plan
+from adamw_jax._engine.state import find_states
 from adamw_jax._leaves.shard_axes import shard_axes
 from adamw_jax._leaves.tree import PyTree, Tree
 from adamw_jax._training import gradients, programs, release
@@ -86,6 +87,10 @@ class _Job:
 
     def __call__(self, tx: Any, mixed: Mixed, state: Any, functions: Mixed, batch: Mixed) -> Any:
         loss_fn, weight = functions.tree
+        if find_states(mixed.tree):
+            raise TypeError(
+                "params is an optimizer's state. The order is (tx, loss_fn, state, params, batch)."
+            )
         # The optimizer sees the arrays alone, as after `equinox.filter`.
         model = Tree(mixed.tree)
         static = {

@@ -333,3 +333,9 @@ def test_with_release_no_temporary_is_as_large_as_the_stack(dtype):
     )
     program = step.lower(params, tx.init(params), jnp.ones((2, 128))).compile()
     assert program.memory_analysis().temp_size_in_bytes < 0.2 * params["layers"].nbytes
+
+
+def test_swapped_arguments_are_named():
+    tx = aj.sgd(1.0)
+    with pytest.raises(TypeError, match=r"order is \(tx, loss_fn, state, params"):
+        aj.train_step(tx, linear, jnp.ones(2), tx.init(jnp.ones(2)), jnp.ones(2))
