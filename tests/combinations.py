@@ -1,7 +1,7 @@
 """Runs a covering sample of each test's matrix of parameters, unless `--all-combinations` is given.
 
 With two axes, the sample has every value of each. With more, it has every pair of values. Each
-test draws another sample, and CI runs the whole matrices.
+test draws another sample, so together they meet most combinations.
 """
 
 import collections

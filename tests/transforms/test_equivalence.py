@@ -85,7 +85,10 @@ class TestThousandSteps(chex.TestCase):
 def test_each_keyword_means_what_it_does_in_optax(keywords, way):
     keywords = {"b2": 0.95, "weight_decay": 0.1, "mask": MASK} | keywords
     ours = run(aj.adamw(SCHEDULE, **keywords), PARAMS, GRADS, way)[0]
-    theirs = run(optax.adamw(SCHEDULE, **keywords), PARAMS, GRADS, stock)[0]
+    factory = optax.adamw
+    if callable(keywords["weight_decay"]):  # In Optax 0.2.6, that schedule's count stands still.
+        factory = optax.inject_hyperparams(optax.adamw)
+    theirs = run(factory(SCHEDULE, **keywords), PARAMS, GRADS, stock)[0]
     chex.assert_trees_all_close(ours, theirs, **TOLERANCE)
 
 
@@ -121,7 +124,18 @@ def test_the_three_transforms_are_adamw(chain, dtype, options):
     )
     for way in (aj.step, stock):
         expected = run(aj.adamw(SCHEDULE, **options), params, grads, way)[0]
-        helpers.assert_same_run(run(tx, params, grads, way)[0], expected)
+        found = run(tx, params, grads, way)[0]
+        if chain is aj.chain or dtype != "bfloat16":
+            helpers.assert_same_run(found, expected)
+            continue
+        # Its own input stirs a chain's random bits, so a lone `scale_by_lr` draws other ones. Each
+        # of the ten steps then adds up to half a grid step of deviation to either run.
+        x, y = (
+            np.concatenate([*map(np.ravel, jax.tree.leaves(helpers.wide(t)))])
+            for t in (found, expected)
+        )
+        errors = (x - y) / (2.0**-7 * np.maximum(np.abs(y), 0.05))
+        assert np.abs(errors).max() < 4 * 5**0.5 and abs(errors.mean()) < 4 * 5**0.5 / x.size**0.5
 
 
 def test_foreign_members_run_in_their_place():
