@@ -3,14 +3,14 @@
 import dataclasses
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from adamw_jax import _checks as checks
-from adamw_jax._checks import Number, known
+from adamw_jax._checks import Number, is_zero, known
 from adamw_jax._engine.stage import (
     Dtypes,
     Field,
@@ -18,12 +18,15 @@ from adamw_jax._engine.stage import (
     Scope,
     Stage,
     Step,
+    scalar,
+    times,
 )
 from adamw_jax._leaves.groups import Group, as_groups, hyperparam
 from adamw_jax._leaves.tree import PyTree, Tree
 from adamw_jax._storage.formats import MOMENTS, Format, MomentsName
-from adamw_jax._transforms.adam_rules import Hyperparams, rules_for
+from adamw_jax._transforms.adam_formats import Hyperparams, rules_for
 from adamw_jax._transforms.chain import Transformation, alone
+from adamw_jax._transforms.moving_average import MovingAverage, filled
 
 DEFAULT_B2 = 0.95
 """One object, by which `from_optax` tells a `b2` that was left out from one that was chosen."""
@@ -66,6 +69,51 @@ def scale_by_adam(
             specs=specs,
         )
     )
+
+
+class Formula(NamedTuple):
+    """Adam at one step: the update is `numerator / denominator` of the new `moments`.
+
+    Both bias corrections are folded into scalars, as in section 2 of Adam's paper. So `eps` and
+    `eps_root` are at the scale of the uncorrected v. `g_scale` is there under Nesterov.
+    """
+
+    first: MovingAverage
+    second: MovingAverage
+    m_scale: jax.Array
+    g_scale: jax.Array | None
+    eps: jax.Array
+    eps_root: jax.Array | None
+
+    def moments(self, g: jax.Array, m: jax.Array, v: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return self.first(m, g), self.second(v, (g * g.conj()).real)
+
+    def numerator(self, g: jax.Array, m: jax.Array) -> jax.Array:
+        m_hat = times(self.m_scale, m)
+        return m_hat if self.g_scale is None else m_hat + times(self.g_scale, g)
+
+    def denominator(self, v: jax.Array, root: jax.Array | None = None) -> jax.Array:
+        """`root` is `sqrt(v)`, if the caller has it."""
+        if self.eps_root is not None:
+            return jnp.sqrt(v + self.eps_root) + self.eps
+        return (jnp.sqrt(v) if root is None else root) + self.eps
+
+
+def formula_at(t: jax.Array, hyper: Hyperparams, *, exact: bool) -> Formula:
+    """For step `t`, from 1. Only `exact` moments show the rounding of a beta near 1."""
+    b1, b2, dtype = hyper.b1, hyper.b2, t.dtype
+    first, second = (
+        MovingAverage(None if exact else scalar(b, dtype), scalar(1 - b, dtype)) for b in (b1, b2)
+    )
+    correction = filled(b2, t)
+    root = jnp.sqrt(correction)
+    m_scale, g_scale = root / filled(b1, t), None
+    if hyper.nesterov:
+        m_scale, g_scale = root * scalar(b1, dtype) / filled(b1, t + 1), first.new * m_scale
+    eps = scalar(hyper.eps, dtype)
+    eps = jnp.maximum(eps * root, jnp.minimum(eps, jnp.finfo(dtype).tiny))  # Not flushed to 0.
+    eps_root = None if is_zero(hyper.eps_root) else scalar(hyper.eps_root, dtype) * correction
+    return Formula(first, second, m_scale, g_scale, eps, eps_root)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -155,7 +203,10 @@ class Adam(Stage):
     def rules(self, setting: tuple[Group | None], step: Step, dtypes: Dtypes) -> list[Rule]:
         own = self.describe(setting)
         hyper = Hyperparams(own["b1"], own["b2"], own["eps"], self.eps_root, bool(self.nesterov))
-        return rules_for(self.format(setting[0]), hyper, step.count, dtypes.scalar, self.seed)
+        format_ = self.format(setting[0])
+        t = step.count.astype(np.float32 if format_.packing else dtypes.scalar) + 1
+        formula = formula_at(t, hyper, exact=format_.moments == "float32")
+        return rules_for(format_, formula, hyper, t, self.seed)
 
     def describe(self, setting: tuple[Group | None]) -> dict[str, Any]:
         found = {name: hyperparam(self, setting[0], name) for name in ("b1", "b2", "eps")}
