@@ -175,6 +175,8 @@ def torch_run(torch, optimizer, tensors, grads, before_step=lambda step: None):
 
 
 def python_command(*args, **env):
+    """The new process compiles as this one does, so that their results have the same bits."""
+    env["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(jax.config.values["jax_disable_most_optimizations"])
     env = os.environ | {"PYTHONPATH": str(ROOT), "JAX_PLATFORMS": "cpu"} | env
     return {"args": [sys.executable, *map(str, args)], "env": env, "text": True}
 

@@ -153,8 +153,8 @@ def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(run, settings, tm
 
     # It saves at each step, so the kill most likely cuts a checkpoint short.
     command = [EXAMPLES / "train_gpt.py", *options, "--checkpoint=b", "--save-every=1"]
-    # The last two can change the order of XLA's sums, so the victim must share them.
-    shared = [*settings, "jax_num_cpu_devices", "jax_disable_most_optimizations"]
+    # The number of devices can change the order of XLA's sums.
+    shared = [*settings, "jax_num_cpu_devices"]
     env = {name.upper(): str(jax.config.values[name]) for name in shared}
     with subprocess.Popen(**helpers.python_command(*command, **env)) as victim:
         while victim.poll() is None and not any(p.name.isdigit() for p in tmp_path.glob("b/*")):
