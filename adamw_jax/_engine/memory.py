@@ -3,30 +3,25 @@
 from typing import Any
 
 import jax
+from jax.memory import Space
 
 from adamw_jax._leaves.tree import PyTree
 
 
 def _is_on_host(x: Any) -> bool:
-    return isinstance(x, jax.Array) and jax.typeof(x).memory_space == jax.memory.Space.Host
+    return isinstance(x, jax.Array) and jax.typeof(x).memory_space == Space.Host
 
 
 def brought_in(tree: PyTree) -> PyTree:
     if not any(map(_is_on_host, jax.tree.leaves(tree))):
         return tree
-    return jax.tree.map(lambda x: _moved(x, "device") if _is_on_host(x) else x, tree)
+    return jax.tree.map(lambda x: jax.device_put(x, Space.Device) if _is_on_host(x) else x, tree)
 
 
 def sent_home(new: PyTree, old: PyTree) -> PyTree:
     """`new`, with each leaf in the memory where that of `old` lives."""
     if not any(map(_is_on_host, jax.tree.leaves(old))):
         return new
-    return jax.tree.map(lambda n, o: _moved(n, "pinned_host") if _is_on_host(o) else n, new, old)
-
-
-def _moved(x: jax.Array, kind: str) -> jax.Array:
-    if isinstance(x, jax.core.Tracer):
-        return jax.device_put(
-            x, jax.memory.Space.Device if kind == "device" else jax.memory.Space.Host
-        )
-    return jax.device_put(x, x.sharding.with_memory_kind(kind))
+    return jax.tree.map(
+        lambda n, o: jax.device_put(n, Space.Host) if _is_on_host(o) else n, new, old
+    )

@@ -181,3 +181,13 @@ def test_no_rule_of_theirs_is_left_to_xla():
     )
     text = helpers.compiled(tx, params).as_text()
     assert not helpers.xla_passes_over(text, params["layers"]["w"])
+
+
+@helpers.needs_host_memory
+def test_update_outside_jit_also_leaves_the_state_in_host_memory():
+    tx, params = aj.adamw(0.1), jnp.ones((2, 2))
+    updates, state = tx.update(
+        params, aj.init_sharded(tx, params, memory_kind="pinned_host"), params
+    )
+    assert_same_bits(updates, tx.update(params, tx.init(params), params)[0])
+    assert {x.sharding.memory_kind for x in jax.tree.leaves(state)} == {"pinned_host"}
