@@ -28,6 +28,15 @@ def backend(request, monkeypatch):
 
 
 @pytest.fixture
+def optimised():
+    """For a run that magnifies the last bit, where XLA must fuse multiply-adds like the loop."""
+    before = jax.config.values["jax_disable_most_optimizations"]
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
+@pytest.fixture
 def torch():
     return pytest.importorskip("torch")
 

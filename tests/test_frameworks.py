@@ -32,11 +32,14 @@ def decayed_ranks(params, way=aj.step, **options):
 def test_both_train_states_give_the_numbers_of_step(dtype, options):
     tx = aj.adamw(0.01, clip_norm=1.0, **options)
     params, grads = random_tree(0, dtype), random_tree(1, dtype, steps=5)
-    for cls in (train_state.TrainState, adamw_jax.linen.TrainState):
+    for cls, way in [
+        (train_state.TrainState, helpers.stock),
+        (adamw_jax.linen.TrainState, aj.step),
+    ]:
         state = cls.create(apply_fn=None, params=params, tx=tx)
         state, _ = jax.lax.scan(lambda s, g: (s.apply_gradients(grads=g), None), state, grads)
         assert state.step == 5
-        assert_same_run(state.params, run(tx, params, grads)[0])
+        assert_same_run(state.params, run(tx, params, grads, way)[0])
 
 
 def test_our_train_state_overwrites_fp8_scales_as_flaxs_does():
@@ -180,7 +183,7 @@ def test_imports_stay_light(module, absent):
 
 def test_our_train_state_passes_extra_arguments_on():
     tx = aj.accumulate(aj.sgd(1.0), 2)
-    state = adamw_jax.linen.TrainState.create(apply_fn=None, params=0.0, tx=tx)
+    state = adamw_jax.linen.TrainState.create(apply_fn=None, params={"w": 0.0}, tx=tx)
     for gradient, weight in [(1.0, 3), (5.0, 1)]:
-        state = state.apply_gradients(grads=gradient, weight=weight, apply_fn=print)
-    assert state.params == -2 and state.apply_fn is print
+        state = state.apply_gradients(grads={"w": gradient}, weight=weight, apply_fn=print)
+    assert state.params["w"] == -2 and state.apply_fn is print

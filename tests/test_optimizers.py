@@ -87,7 +87,7 @@ def test_our_rounding_lets_lion_train_bfloat16():
     assert wide(repeat(tx, ones, ones, 1000)[0]).mean() == pytest.approx(0.8905, abs=1e-3)
 
 
-def test_sophia_is_optaxs_scaler_with_our_decay():
+def test_sophia_is_optaxs_scaler_with_our_decay(optimised):
     def loss(params):
         return sum(jnp.sum(x**4) for x in jax.tree.leaves(params))
 

@@ -44,7 +44,7 @@ def case(request):
         return factory(learning_rate, clip_norm=1.0, **options)
 
     params, grads = random_tree(0, dtype), random_tree(1, dtype, steps=3)
-    return build, params, grads, run(build(0.01), params, grads)
+    return build, params, grads, run(build(0.01), params, grads, stock)
 
 
 def test_types_are_stable_and_strict_and_nothing_compiles_twice(case):

@@ -42,7 +42,9 @@ def test_sixteen_bit_betas_are_refused():
     with pytest.raises(ValueError, match=r"hyperparam_dtype=jnp\.float32"):
         optax.inject_hyperparams(aj.adamw)(0.1, b2=0.999).init(params)
     tx = optax.inject_hyperparams(aj.adamw, hyperparam_dtype=jnp.float32)(0.1, b2=0.999)
-    assert_same_run(run(tx, params, grads)[0], run(aj.adamw(0.1, b2=0.999), params, grads)[0])
+    assert_same_run(
+        run(tx, params, grads)[0], run(aj.adamw(0.1, b2=0.999), params, grads, stock)[0]
+    )
 
 
 def test_an_injected_rate_can_be_read_and_set():

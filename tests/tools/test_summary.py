@@ -1,3 +1,5 @@
+import inspect
+
 import jax
 import optax
 import pytest
@@ -6,6 +8,10 @@ import adamw_jax as aj
 from benchmarks import trees
 
 GPT2 = trees.abstract(trees.gpt2(), "bfloat16")
+# Older versions of Optax accumulate in the weights' dtype.
+ACCUMULATOR_BYTES = (
+    4 if "accumulator_dtype" in inspect.signature(optax.MultiSteps).parameters else 2
+)
 
 
 def row(table, path):
@@ -41,7 +47,7 @@ def test_layers_that_differ_are_not_folded_together():
 @pytest.mark.parametrize(
     ("tx", "decay", "size"),
     [
-        (optax.MultiSteps(aj.adamw(0.1), 2), "0.1", 12),
+        (optax.MultiSteps(aj.adamw(0.1), 2), "0.1", 8 + ACCUMULATOR_BYTES),
         (optax.inject_hyperparams(aj.adamw, hyperparam_dtype="float32")(0.1), "traced", 8),
         (optax.chain(aj.scale_by_adam(), aj.add_decayed_weights(lambda t: 0.1)), "schedule", 8),
         (aj.adam_l2(0.1), "(L2)", 8),
