@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from adamw_jax._backends import Arrays, Position
 from adamw_jax._engine.stage import Field, Phase, Result
@@ -110,6 +111,15 @@ class FusedRule:
                 new_weight() if self.result == "weight" else or_zero(rounded_update)
             )
         return outputs, sums, results
+
+
+@functools.lru_cache(maxsize=512)  # Outside `jit`, every `update` asks.
+def effects_of(rule: FusedRule, structure: Any, dtypes: tuple[Any, ...]) -> list[Result]:
+    """What each part returns, as shapes, for `(scalars, inputs)` of these types."""
+    shapes = structure.unflatten(jax.ShapeDtypeStruct((), dtype) for dtype in dtypes)
+    at = Position(*[jax.ShapeDtypeStruct((), np.uint32)] * 3)  # type: ignore[arg-type]
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        return jax.eval_shape(rule.trace, *shapes, at)[2]
 
 
 def _offset(at: Position, inputs: Arrays) -> Position:

@@ -3,19 +3,20 @@
 from typing import Any
 
 import jax
-from jax.memory import Space
 
 from adamw_jax._leaves.tree import PyTree
 
 
 def _is_on_host(x: Any) -> bool:
-    return isinstance(x, jax.Array) and jax.typeof(x).memory_space == Space.Host
+    return isinstance(x, jax.Array) and jax.typeof(x).memory_space == jax.memory.Space.Host
 
 
 def brought_in(tree: PyTree) -> PyTree:
     if not any(map(_is_on_host, jax.tree.leaves(tree))):
         return tree
-    return jax.tree.map(lambda x: jax.device_put(x, Space.Device) if _is_on_host(x) else x, tree)
+    return jax.tree.map(
+        lambda x: jax.device_put(x, jax.memory.Space.Device) if _is_on_host(x) else x, tree
+    )
 
 
 def sent_home(new: PyTree, old: PyTree) -> PyTree:
@@ -23,5 +24,5 @@ def sent_home(new: PyTree, old: PyTree) -> PyTree:
     if not any(map(_is_on_host, jax.tree.leaves(old))):
         return new
     return jax.tree.map(
-        lambda n, o: jax.device_put(n, Space.Host) if _is_on_host(o) else n, new, old
+        lambda n, o: jax.device_put(n, jax.memory.Space.Host) if _is_on_host(o) else n, new, old
     )

@@ -11,6 +11,7 @@ NOT_MEASURED = -1.0
 NOT_FINITE = -2.0
 """Stored for a norm that is not finite, so that a skipped step leaves no NaN in the state."""
 _SHRINK = 2.0**-80
+_MOST_DEVICES = 1 << 16
 
 
 def squares(x: jax.Array) -> Arrays:
@@ -18,8 +19,11 @@ def squares(x: jax.Array) -> Arrays:
     plain = shrunk = None
     for part in (x.real, x.imag) if jnp.iscomplexobj(x) else (x,):
         square = part * part
-        # The selection also keeps XLA from squaring a scalar first and shrinking it second.
-        small = jnp.where(square > 2.0**64, part * _SHRINK, 0)
+        small = part * _SHRINK
+        # Where a device holds one element, XLA would square it first and shrink it second. A
+        # selection prevents that, but on a large array it keeps XLA's CPU back end from fusing.
+        if not isinstance(x.size, int) or x.size <= _MOST_DEVICES:
+            small = jnp.where(square > 2.0**64, small, 0)
         plain = square if plain is None else plain + square
         shrunk = small * small if shrunk is None else shrunk + small * small
     assert plain is not None and shrunk is not None

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from adamw_jax._backends import Leaf, Position, Use, map_leaves
+from adamw_jax._backends import Leaf, Use, map_leaves
 from adamw_jax._dtypes import dtype_of, real_dtype, wider, working_dtype
-from adamw_jax._engine.fused import FusedRule, Part, parameters
+from adamw_jax._engine.fused import FusedRule, Part, effects_of, parameters
 from adamw_jax._engine.layers import ByLeaf, Layers, leading
 from adamw_jax._engine.plan import Plan
 from adamw_jax._engine.stage import Dtypes, Phase, Reduction, Result, Rule, Scope, Stage, Step
@@ -162,12 +162,8 @@ class _Batch:
         """What each rule returns, as shapes."""
         fused, scalars, leaves = self._arguments(rules, None, self.members[:1])
         inputs = leaves[0].elements | dict(leaves[0].layer_scalars)
-        at = Position(*[np.uint32(0)] * 3)  # type: ignore[arg-type]
-        shapes = jax.tree.map(
-            lambda a: jax.ShapeDtypeStruct((), dtype_of(a)), (scalars, inputs, at)
-        )
-        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-            return jax.eval_shape(fused.trace, *shapes)[2]
+        values, structure = jax.tree.flatten((scalars, inputs))
+        return effects_of(fused, structure, tuple(map(dtype_of, values)))
 
     def run(
         self, rules: Sequence[_Bound], result: str | None, use: Use, by_layer: bool = True
