@@ -28,7 +28,6 @@ from examples import llama
 CONFIG = {"vocab_size": 32000, "num_hidden_layers": 32, "num_attention_heads": 32}
 MODEL = llama.from_config(CONFIG | {"hidden_size": 4096, "intermediate_size": 11008})
 LOSS = aj.layered(MODEL.embed, MODEL.block, MODEL.head, stack="layers")
-TOKENS = 512
 
 Job = tuple[optax.GradientTransformation, str, int, Callable[..., Any]]
 """The optimizer, the weights' dtype, the micro-batches in a call, and the step."""
@@ -66,20 +65,18 @@ def released(moments: Any) -> Job:
 THEIRS = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-4))
 JOBS: dict[str, Callable[[], Job]] = {
     "optax": functools.partial(in_optax, THEIRS, "float32"),
-    "optax-multisteps": functools.partial(in_optax, optax.MultiSteps(THEIRS, 8), "float32"),
     "step": lambda: by_hand(clipped()),
     "multisteps": lambda: by_hand(optax.MultiSteps(clipped(), 8)),
     "accumulate-float32": lambda: by_hand(aj.accumulate(clipped(), 8)),
     "accumulate-bfloat16": lambda: by_hand(aj.accumulate(clipped(), 8, dtype=jnp.bfloat16)),
     "8-microbatches": lambda: whole(clipped(), microbatches=8),
-    "64-microbatches": lambda: whole(clipped(), microbatches=64),
     "release": lambda: released("packed16"),
     "release-packed8": lambda: released("packed8"),
 }
 
 
-def peak(job: Job, mesh: Mesh) -> dict[str, float]:
-    """On a mesh, each leaf is split along its last axis, and each device has a micro-batch."""
+def peak(job: Job, mesh: Mesh, tokens: int) -> dict[str, float]:
+    """On a mesh, each leaf is split along its last axis, and so are a micro-batch's tokens."""
     tx, dtype, microbatches, step = job
 
     def placed(x: Any, *spec: Any) -> Any:
@@ -91,7 +88,9 @@ def peak(job: Job, mesh: Mesh) -> dict[str, float]:
     state = jax.tree.map(
         lambda x, s: x.update(sharding=s), jax.eval_shape(tx.init, params), shardings[1]
     )
-    batch = placed(jax.ShapeDtypeStruct((microbatches * mesh.size, TOKENS + 1), jnp.int32), "x")
+    batch = placed(
+        jax.ShapeDtypeStruct((microbatches * mesh.size, tokens // mesh.size + 1), jnp.int32), "x"
+    )
     jitted = jax.jit(lambda *args: step(*args)[:2], donate_argnums=(0, 1), out_shardings=shardings)
     m = jitted.lower(params, state, batch).compile().memory_analysis()
     total = (
@@ -108,12 +107,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--devices", type=int, default=1)
+    parser.add_argument("--tokens", type=int, default=512, help="of a micro-batch, on all devices")
     args = parser.parse_args()
     topology = topologies.get_topology_desc(
         "h100", "cuda", target_config=H100_SXM, topology=f"1x1x{args.devices}"
     )
     mesh = Mesh(topology.devices, "x")
-    rows = [{"step": name} | peak(JOBS[name](), mesh) for name in args.jobs]
+    rows = [{"step": name} | peak(JOBS[name](), mesh, args.tokens) for name in args.jobs]
     report(f"memory-h100-{args.devices}", rows, compiled_for=f"{args.devices} H100")
 
 
