@@ -129,7 +129,7 @@ def test_special_values_agree(dtype, options, way, monkeypatch):
     assert_same_run(loop, xla)
 
 
-@pytest.mark.parametrize("lanes", [4, 16, 32])
+@pytest.mark.parametrize("lanes", [4, 16, 32, 64])
 @each_format
 def test_any_vector_width_gives_the_same_bits(lanes, dtype, options, monkeypatch):
     def result():
