@@ -28,8 +28,14 @@ FORMATS = {
 }
 each_format = pytest.mark.parametrize(("dtype", "options"), FORMATS.values(), ids=FORMATS)
 cpu_only = pytest.mark.skipif("jax.default_backend() != 'cpu'", reason="about the CPU back end")
-HAS_HOST_MEMORY = jax.__version_info__ >= (0, 10, 2) or jax.default_backend() != "cpu"
-needs_host_memory = pytest.mark.skipif(not HAS_HOST_MEMORY, reason="not on this JAX's CPU back end")
+# Conditions are strings, since a process that imports this must still be free to set its devices.
+needs_host_memory = pytest.mark.skipif(
+    "not helpers.has_host_memory()", reason="not on this JAX's CPU back end"
+)
+
+
+def has_host_memory():
+    return jax.__version_info__ >= (0, 10, 2) or jax.default_backend() != "cpu"
 
 
 def random_tree(seed=0, dtype="float32", steps=None, shapes=SHAPES):

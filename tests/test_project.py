@@ -6,7 +6,7 @@ import re
 import pytest
 
 import adamw_jax as aj
-from tests.helpers import HAS_HOST_MEMORY, ROOT
+from tests.helpers import ROOT, has_host_memory
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 LAYERS = ["_dtypes", "_checks", "_backends", "_storage", "_leaves", "_engine", "_transforms"]
@@ -24,7 +24,7 @@ def test_every_code_block_runs(page, tmp_path, monkeypatch):
         for module, needle in (("torch", "import torch"), ("flax.nnx", "import nnx")):
             if needle in block:
                 pytest.importorskip(module, exc_type=ImportError)
-        if "pinned_host" in block and not HAS_HOST_MEMORY:
+        if "pinned_host" in block and not has_host_memory():
             pytest.skip("This JAX has no host memory on a CPU.")
         exec(compile(block, page.name, "exec"), namespace)
     assert "aj" in namespace
