@@ -99,7 +99,7 @@ class Chain:
         with recording_plans() as wrapped:
             state = foreign.init(tx, params)  # type: ignore[arg-type]
         later = self.order[[m is tx for m in self.order].index(True) + 1 :]
-        checks.check_wrapped(wrapped, followed=any(_place(m) == Phase.UPDATE for m in later))
+        checks.check_wrapped(wrapped, followed=(Phase.UPDATE, False) in map(_place, later))
         return state
 
     def update(
@@ -123,7 +123,8 @@ class Chain:
         grads, state, params = memory.brought_in((grads, state, params))
         x, given, columns = self.open(grads, state, params)
         rounds = apply or self._rounds_updates(x.plan)
-        x.gradients_are_raw = apply or not enclosing.gradient_was_widened()
+        if x.plan.has_16_bit_weights and not apply:
+            x.gradients_are_raw = not enclosing.gradient_was_widened()
         runner = Runner(x, state, extra, whole=self.whole)
         if veto is not None:
             runner.veto(veto)
@@ -190,9 +191,8 @@ def _phase(member: Member) -> Phase:
     return member.phase if isinstance(member, Stage) else Phase.UPDATE
 
 
-def _place(member: Member) -> float:
+def _place(member: Member) -> tuple[Phase, bool]:
     """A second average has a state of its own, and reads the update just before it is rounded."""
     nested = None if isinstance(member, Stage) else Chain.of(member)
-    if nested and all(_phase(m) is Phase.NEW_WEIGHT for m in nested.members):
-        return Phase.ROUNDING - 0.5
-    return _phase(member)
+    only_reads = nested is not None and all(_phase(m) is Phase.NEW_WEIGHT for m in nested.members)
+    return _phase(member), only_reads

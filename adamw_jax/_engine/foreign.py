@@ -66,6 +66,7 @@ def step(
     """The new parameters and state. It leaves alone integers, keys and None updates."""
     tree = Tree(params)
     to_round = {i for i in tree.floats if is_16_bit(tree.dtypes[i])}
+    counter = _counter(state) if to_round else None
     if not to_round:
         updates, new = tx.update(grads, state, params, **extra)
     else:
@@ -76,7 +77,7 @@ def step(
         if not to_round and wide_state is state and jnp.float16 not in Tree(grads).dtypes:
             wide_grads = grads
         updates, new = tx.update(wide_grads, wide_state, _widened(params, to_round), **extra)
-        new = _stored_like(new, state, _counter(state))
+        new = _stored_like(new, state, counter)
     aligned = _aligned(tree, updates)
     moving = [i for i in tree.floats if not is_hole(aligned[i])]
     sums = {
@@ -86,11 +87,9 @@ def step(
         for i in moving
     }
     pairs = {tree.names[i]: (sums[i], tree.leaves[i]) for i in moving if i in to_round}
-    rounded = narrowed(pairs, _counter(state)) if pairs else {}
-    return tree.build(
-        typed_like(rounded.get(tree.names[i], sums[i]) if pairs else sums[i], p) if i in sums else p
-        for i, p in enumerate(tree.leaves)
-    ), new
+    rounded = narrowed(pairs, counter) if pairs else {}
+    weights = {i: rounded[tree.names[i]] if i in to_round else sums[i] for i in moving}
+    return tree.with_leaves({i: typed_like(x, tree.leaves[i]) for i, x in weights.items()}), new
 
 
 def _aligned(params: Tree, updates: PyTree) -> list[Any]:
@@ -110,10 +109,8 @@ def _rounded_inside(
 
 def _widened(tree: PyTree, only: Collection[int] | None = None) -> PyTree:
     flat = Tree(tree)
-    return flat.build(
-        jnp.astype(x, np.float32) if is_16_bit(dtype) and (only is None or i in only) else x
-        for i, (x, dtype) in enumerate(zip(flat.leaves, flat.dtypes, strict=True))
-    )
+    narrow = (i for i in flat.floats if is_16_bit(flat.dtypes[i]) and (only is None or i in only))
+    return flat.with_leaves({i: jnp.astype(flat.leaves[i], np.float32) for i in narrow})
 
 
 def _own_leaves(state: PyTree) -> Tree:
@@ -130,7 +127,7 @@ def _widened_state(tx: Any, state: PyTree, params: PyTree) -> PyTree:
     wide = _own_leaves(jax.eval_shape(lambda: tx.init(_widened(params))))
     chosen = {wide.names[i] for i in wide.floats if is_16_bit(wide.dtypes[i])}
     new = {i: jnp.astype(own.leaves[i], np.float32) for i in narrow if own.names[i] not in chosen}
-    return own.build(new.get(i, x) for i, x in enumerate(own.leaves)) if new else state
+    return own.with_leaves(new) if new else state
 
 
 def _stored_like(new: PyTree, old: PyTree, counter: jax.Array | None) -> PyTree:

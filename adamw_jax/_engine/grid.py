@@ -55,10 +55,7 @@ def classifier(
     results: list[Tree] = []
 
     def flat(arrays: list[dict[int, Any]]) -> list[list[Any]]:
-        filled = (
-            tree.build(own.get(i, x) for i, x in enumerate(tree.leaves))
-            for tree, own in zip(trees, arrays, strict=True)
-        )
+        filled = map(Tree.with_leaves, trees, arrays)
         results.extend(map(Tree, function(*filled)))
         return [[tree.leaves[i] for i in tree.floats] for tree in results]
 

@@ -4,7 +4,7 @@ import collections
 import difflib
 import functools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -90,6 +90,10 @@ class Tree:
 
     def build(self, leaves: Iterable[Any]) -> PyTree:
         return self.treedef.unflatten(leaves)
+
+    def with_leaves(self, new: Mapping[int, Any]) -> PyTree:
+        """The tree, with the leaves at these indices replaced."""
+        return self.build(new.get(i, x) for i, x in enumerate(self.leaves))
 
     def locate(
         self, other: "Tree", what: str, remedy: str, *, prefix: bool

@@ -12,7 +12,7 @@ import optax
 from adamw_jax._backends import Arrays
 from adamw_jax._dtypes import dtype_of
 from adamw_jax._engine.state import State
-from adamw_jax._leaves.tree import PyTree, Tree, is_hole, nearest, unboxed
+from adamw_jax._leaves.tree import PyTree, Tree, is_hole, merged, nearest, unboxed
 from adamw_jax._storage.formats import Format, formats_in
 
 _FLOAT32 = Format("float32")
@@ -84,15 +84,10 @@ def read(state: PyTree) -> tuple[jax.Array, dict[str, PyTree]]:
             for name in format_.quantities:
                 leaves = (d.get(name, leaf) for d, leaf in zip(decoded, tree.leaves, strict=True))
                 parts.setdefault(name, []).append(tree.build(leaves))
-    return counts[0], {name: functools.reduce(_merge, trees) for name, trees in parts.items()}
-
-
-def _merge(a: PyTree, b: PyTree) -> PyTree:
-    if is_hole(a) or is_hole(b):
-        return b if is_hole(a) else a
-    if isinstance(a, jax.Array):
+    whole = {name: functools.reduce(merged, trees) for name, trees in parts.items()}
+    if len(jax.tree.leaves(whole)) < len(jax.tree.leaves(parts)):
         raise ValueError("The state holds two sets of Adam's moments for one parameter.")
-    return jax.tree.map(_merge, a, b, is_leaf=lambda x: x is not a)
+    return counts[0], whole
 
 
 def by_path(trees: Mapping[str, PyTree]) -> dict[str, Arrays]:

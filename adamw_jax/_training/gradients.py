@@ -22,10 +22,6 @@ SUMMED_IN_16_BITS = 8
 """The most terms of a sum in bfloat16. Eight equal ones err by up to 0.94%, and nine by 1.05%."""
 
 
-def with_leaves(tree: Tree, new: ByLeaf) -> PyTree:
-    return tree.build(new.get(i, x) for i, x in enumerate(tree.leaves))
-
-
 def loss_and_aux(result: Any, *, has_aux: bool) -> tuple[jax.Array, PyTree]:
     loss, aux = result if has_aux else (result, None)
     if isinstance(loss, tuple | list) or np.ndim(loss):
@@ -62,7 +58,7 @@ def shares_of(weights: Any) -> tuple[jax.Array, jax.Array]:
 
 def _share_of_loss(loss_fn: Loss, params: Tree, batch: PyTree, share: Any) -> Callable[..., Any]:
     def function(own: ByLeaf) -> tuple[jax.Array, PyTree]:
-        loss, aux = loss_fn(with_leaves(params, own), batch)
+        loss, aux = loss_fn(params.with_leaves(own), batch)
         loss = jnp.asarray(loss)
         dtype = working_dtype(loss.dtype)
         return replica_mean(loss.astype(dtype) * jnp.asarray(share, dtype)), aux
@@ -173,7 +169,7 @@ class Microbatches:
             raise ValueError(f"The batch holds no array to cut into microbatches={count}.")
 
     def one(self, arrays: ByLeaf) -> PyTree:
-        return with_leaves(self._tree, arrays)
+        return self._tree.with_leaves(arrays)
 
     def weights(self, weight: Callable[[PyTree], Any]) -> jax.Array:
         return jax.lax.map(lambda arrays: weight(self.one(arrays)), self.arrays)

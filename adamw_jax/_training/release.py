@@ -20,7 +20,7 @@ from adamw_jax._engine.stage import Scope
 from adamw_jax._engine.state import State
 from adamw_jax._leaves.shard_axes import replica_mean
 from adamw_jax._leaves.tree import PyTree, Tree
-from adamw_jax._training.gradients import averaged, loss_and_aux, with_leaves
+from adamw_jax._training.gradients import averaged, loss_and_aux
 from adamw_jax._training.layered import Layered, Stack
 
 _REMEDY = "or pass release=False."
@@ -44,13 +44,13 @@ def step(
     params, state = memory.brought_in(homes)
     x, _, columns = chain.open(params, state, params)  # The weights stand in for their gradients.
     tree = x.plan.tree
-    stack = Stack(with_leaves(tree, static), model.stack)
+    stack = Stack(tree.with_leaves(static), model.stack)
     stacked = {i: stack.arrays[i] for i in x.updates if i in stack.arrays}
     rest = {i: tree.leaves[i] for i in x.updates if i not in stack.arrays}
     _check_chain(chain, x.plan, list(stacked), model.stack)
 
     def embed(rest: ByLeaf, stacked: ByLeaf) -> tuple[ByLeaf, PyTree]:
-        carry = model.embed(with_leaves(tree, static | rest | _unread(stacked)), batch)
+        carry = model.embed(tree.with_leaves(static | rest | _unread(stacked)), batch)
         return _floats(carry), carry
 
     def block(arrays: ByLeaf, carry: PyTree) -> PyTree:
@@ -60,8 +60,8 @@ def step(
         return block(jax.tree.map(Layers(tree, index).select, stack.arrays), carry), carry
 
     def head(rest: ByLeaf, stacked: ByLeaf, floats: ByLeaf) -> tuple[jax.Array, PyTree]:
-        params = with_leaves(tree, static | rest | _unread(stacked))
-        result = model.head(params, with_leaves(Tree(last), floats), batch)
+        params = tree.with_leaves(static | rest | _unread(stacked))
+        result = model.head(params, Tree(last).with_leaves(floats), batch)
         loss, aux = loss_and_aux(result, has_aux=has_aux)
         return replica_mean(loss.astype(working_dtype(loss.dtype))), aux
 
@@ -118,7 +118,7 @@ def _backward(
         (own, own_stored), fixed = jax.tree.map(layers.select, (stacks, frozen))
 
         def recompute(own: ByLeaf, floats: ByLeaf) -> ByLeaf:
-            return _floats(block(own | fixed, with_leaves(Tree(given), floats)))
+            return _floats(block(own | fixed, Tree(given).with_leaves(floats)))
 
         grads, slope = jax.vjp(recompute, own, _floats(given))[1](slope)
         # Or XLA could read the old weights after they are overwritten, at the cost of a copy.

@@ -40,10 +40,7 @@ def step(
     new, state = programs.call(
         _step, tx, arrays, state, grads, Mixed(extra, programs.is_number), donate=donate
     )
-    if static:
-        tree = Tree(new)
-        new = tree.build(static.get(i, x) for i, x in enumerate(tree.leaves))
-    return new, state
+    return Tree(new).with_leaves(static) if static else new, state
 
 
 def _split_off_static(params: PyTree, grads: PyTree) -> tuple[PyTree, dict[int, Any]]:
@@ -55,7 +52,7 @@ def _split_off_static(params: PyTree, grads: PyTree) -> tuple[PyTree, dict[int, 
     static = {
         i: x for i, x in enumerate(tree.leaves) if not hasattr(x, "dtype") and is_hole(given[i])
     }
-    return tree.build(None if i in static else x for i, x in enumerate(tree.leaves)), static
+    return tree.with_leaves(dict.fromkeys(static)), static
 
 
 def _step(tx: Any, params: PyTree, state: Any, grads: PyTree, extra: Mixed) -> tuple[PyTree, Any]:

@@ -19,7 +19,6 @@ from adamw_jax._leaves.shard_axes import shard_axes
 from adamw_jax._leaves.tree import PyTree, Tree
 from adamw_jax._training import gradients, programs, release
 from adamw_jax._training.accumulate import Accumulator
-from adamw_jax._training.gradients import with_leaves
 from adamw_jax._training.layered import Layered
 from adamw_jax._training.programs import Mixed
 from adamw_jax._training.step import advance, optimizer_behind
@@ -96,10 +95,10 @@ class _Job:
         static = {
             i: x for i, x in enumerate(model.leaves) if x is not None and not hasattr(x, "dtype")
         }
-        params = with_leaves(model, dict.fromkeys(static))
+        params = model.with_leaves(dict.fromkeys(static))
 
         def loss_and_aux(params: PyTree, batch: PyTree) -> tuple[jax.Array, PyTree]:
-            result = loss_fn(with_leaves(Tree(params), static), batch)
+            result = loss_fn(Tree(params).with_leaves(static), batch)
             return gradients.loss_and_aux(result, has_aux=self.has_aux)
 
         if self.release:
@@ -109,7 +108,7 @@ class _Job:
             )
         else:
             params, *rest = self._step(tx, loss_and_aux, weight, state, params, batch.tree)
-        return Mixed(with_leaves(Tree(params), static)), *rest
+        return Mixed(Tree(params).with_leaves(static)), *rest
 
     def _step(
         self,
@@ -147,7 +146,7 @@ class _Job:
             return *ours.advance(grads, state, params, extra, apply=True, veto=veto), loss, aux
         # Optax wants a gradient for every array.
         zeros = {i: jnp.zeros_like(x) for i, x in enumerate(tree.leaves) if x is not None}
-        filled = with_leaves(tree, zeros | grads)
+        filled = tree.with_leaves(zeros | grads)
         filled = filled.fast if isinstance(params, optax.LookaheadParams) else filled
         new = advance(tx, filled, state, params, _accepted(tx.update, extra))
         new, old = memory.brought_in((new, (params, state)))
