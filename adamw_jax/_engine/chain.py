@@ -36,12 +36,14 @@ class Chain:
     Attributes:
         members: As they were given.
         order: The members as they run, with one rounding.
-        whole: False for a lone transform, which cannot hold back the ones around it.
+        in_our_chain: False for a lone transform, which cannot hold back the ones around it.
         ends: Whether its updates are meant to be added to the weights, and so are rounded.
     """
 
-    def __init__(self, members: Sequence[Member], default_rounding: Stage, *, whole: bool) -> None:
-        self.members, self.whole = members, whole
+    def __init__(
+        self, members: Sequence[Member], default_rounding: Stage, *, in_our_chain: bool
+    ) -> None:
+        self.members, self.in_our_chain = members, in_our_chain
         roundings = [m for m in members if _phase(m) is Phase.ROUNDING]
         self.ends = bool(roundings) or not all(isinstance(m, Stage) for m in members)
         # One rounding, after all that changes the update: a later scaling would undo it.
@@ -55,10 +57,10 @@ class Chain:
         self.trees = [field.name for field in fields if field.scope is not Scope.TREE]
         self._scalars = [field for field in fields if field.scope is Scope.TREE]
         reductions = {(r.terms, r.scope) for stage in self.stages for r in stage.reductions()}
-        if (measured := (norms.squares, Scope.TREE) in reductions) or whole:
+        if (measured := (norms.squares, Scope.TREE) in reductions) or in_our_chain:
             start = 0 if measured else norms.NOT_MEASURED
             self._scalars.append(Field("grad_norm", Scope.TREE, start=start))
-        if whole:
+        if in_our_chain:
             self._scalars += [
                 Field(n, Scope.TREE, np.int32) for n in ("skipped", "skipped_in_a_row")
             ]
@@ -79,7 +81,7 @@ class Chain:
     def init(self, params: PyTree) -> State:
         tree = Tree(params)
         plan = Plan(self.stages, tree, ends=self.ends)
-        checks.check_groups(plan, complete=self.whole and self.ends)
+        checks.check_groups(plan, complete=self.in_our_chain and self.ends)
         trees = {f: [x if is_hole(x) else NotStored() for x in tree.leaves] for f in self.trees}
         for i in plan.trained:
             for field, shape in plan.arrays(i):
@@ -125,7 +127,7 @@ class Chain:
         rounds = apply or self._rounds_updates(x.plan)
         if x.plan.has_16_bit_weights and not apply:
             x.gradients_are_raw = not enclosing.gradient_was_widened()
-        runner = Runner(x, state, extra, whole=self.whole)
+        runner = Runner(x, state, extra, in_our_chain=self.in_our_chain)
         if veto is not None:
             runner.veto(veto)
         runner.hold(hold or {})

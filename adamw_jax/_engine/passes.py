@@ -60,7 +60,9 @@ class _Bound(NamedTuple):
     rule: Rule
 
 
-def run(x: Operands, queue: Mapping[Stage, Step], *, apply: bool, last: bool, whole: bool) -> None:
+def run(
+    x: Operands, queue: Mapping[Stage, Step], *, apply: bool, last: bool, in_our_chain: bool
+) -> None:
     """Runs the queued stages. With `apply`, the result is the new weights, not the updates."""
     for batch, rules in _batches(x, queue, apply=apply):
         if apply:
@@ -75,7 +77,7 @@ def run(x: Operands, queue: Mapping[Stage, Step], *, apply: bool, last: bool, wh
             # no tree of updates is ever written. Only the state is stored by a pass of its own.
             for k in stores:
                 # A lone transform's input may be the last one's result, which XLA would fuse too.
-                batch.run(rules[: k + 1], None, Use.MAYBE_DISCARDED if whole else Use.FUSED)
+                batch.run(rules[: k + 1], None, Use.MAYBE_DISCARDED if in_our_chain else Use.FUSED)
             batch.run([r for k, r in enumerate(rules) if k not in stores], result, Use.FUSED)
         elif result or rules:
             batch.run(rules, result, Use.MAYBE_DISCARDED)

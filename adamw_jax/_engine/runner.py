@@ -24,8 +24,10 @@ MAX_SKIPS_IN_A_ROW = 100
 class Runner:
     """Stages queue up, and run as one pass when a reduction or a foreign member needs them."""
 
-    def __init__(self, x: Operands, state: State, extra: Mapping[str, Any], *, whole: bool) -> None:
-        self.x, self.state, self.extra, self.whole = x, state, extra, whole
+    def __init__(
+        self, x: Operands, state: State, extra: Mapping[str, Any], *, in_our_chain: bool
+    ) -> None:
+        self.x, self.state, self.extra, self.in_our_chain = x, state, extra, in_our_chain
         self._old = {field: list(leaves) for field, leaves in x.stored.items()}
         self._queue: dict[Stage, Step] = {}
         self._steps: dict[Stage, Step] = {}
@@ -39,7 +41,7 @@ class Runner:
         """Does the stage's reductions and scalar work, and queues its rules."""
         sums = [self._reduce(stage, reduction) for reduction in stage.reductions()]
         read = functools.partial(self._read, stage)
-        step = Step(self.x.count, self.extra, self.whole, read, sums)
+        step = Step(self.x.count, self.extra, self.in_our_chain, read, sums)
         prepared = stage.prepare(step)
         step.scalars = {
             name: self._split(stage, value) if np.ndim(value) else value
@@ -56,7 +58,7 @@ class Runner:
 
     def flush(self, *, last: bool = False, apply: bool = False) -> None:
         if self._queue or last:
-            passes.run(self.x, self._queue, apply=apply, last=last, whole=self.whole)
+            passes.run(self.x, self._queue, apply=apply, last=last, in_our_chain=self.in_our_chain)
         self._queue, self._changed = {}, True
 
     def veto(self, flag: jax.Array) -> None:
@@ -100,7 +102,7 @@ class Runner:
             new["grad_norm"] = norms.to_stored(self._grad_norm)
         elif "grad_norm" in state._fields:
             new["grad_norm"] = jnp.full_like(state.grad_norm, norms.NOT_MEASURED)
-        if self.whole and x.skip is not None and self._vetoed is not None:
+        if self.in_our_chain and x.skip is not None and self._vetoed is not None:
             skipped = x.skip.astype(np.int32)
             new["skipped"] = state.skipped + skipped
             new["skipped_in_a_row"] = jnp.where(self._vetoed, state.skipped_in_a_row + skipped, 0)

@@ -118,7 +118,7 @@ class Step:
     Attributes:
         count: The steps taken so far.
         extra: The extra arguments of `update`.
-        whole: Whether this is an `aj.chain`, in which a veto holds back the other members.
+        in_our_chain: Whether this is an `aj.chain`, in which a veto holds back the other members.
         read: Gives the old value of one of the stage's fields for layers or for the tree.
         sums: The totals of each of the stage's reductions.
         scalars: What `Stage.prepare` returned.
@@ -126,7 +126,7 @@ class Step:
 
     count: jax.Array
     extra: Mapping[str, Any]
-    whole: bool
+    in_our_chain: bool
     read: Callable[[Field], jax.Array]
     sums: Sequence[Arrays]
     scalars: Mapping[str, Any] = dataclasses.field(default_factory=dict)

@@ -130,7 +130,7 @@ class Accumulator:
         self.inner = inner
         self.stages, self.specs = inner.stages, inner.specs
         mean = Mean(inner=inner, every=every, dtype=dtype, specs=inner.specs)
-        self._own = Chain([mean], Rounding(), whole=False)
+        self._own = Chain([mean], Rounding(), in_our_chain=False)
 
     def init(self, params: PyTree) -> State:
         return make_state(self._own.init(params)._asdict() | {"others": (self.inner.init(params),)})

@@ -66,7 +66,7 @@ def step(
         return replica_mean(loss.astype(working_dtype(loss.dtype))), aux
 
     def update(x: Operands) -> Runner:
-        runner = Runner(x, state, {"loss": loss}, whole=chain.whole)
+        runner = Runner(x, state, {"loss": loss}, in_our_chain=chain.in_our_chain)
         runner.veto(~jnp.isfinite(loss))
         for stage in chain.stages:
             runner.add(stage)

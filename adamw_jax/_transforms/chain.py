@@ -35,12 +35,12 @@ def chain(*transforms: optax.GradientTransformation) -> Transformation:
             members += ours.members
         else:  # Also a second Adam, say, which needs a state of its own.
             members.append(optax.with_extra_args_support(tx))
-    return Chain(members, Rounding(), whole=True).transformation()
+    return Chain(members, Rounding(), in_our_chain=True).transformation()
 
 
 def alone(*stages: Stage) -> Transformation:
     """Stages as a transformation that also works outside `chain`."""
-    return Chain(stages, Rounding(), whole=False).transformation()
+    return Chain(stages, Rounding(), in_our_chain=False).transformation()
 
 
 def _claimed(members: Sequence[Member]) -> set[str]:

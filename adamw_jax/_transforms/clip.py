@@ -71,7 +71,7 @@ class Clip(Stage):
 
     def prepare(self, step: Step) -> Prepared:
         norm = norms.norm(step.sums[0])
-        by_default = step.whole and self.max_norm is not None
+        by_default = step.in_our_chain and self.max_norm is not None
         skips = by_default if self.skip_nonfinite is None else self.skip_nonfinite
         veto = ~jnp.isfinite(norm) if skips else None
         if self.max_norm is None:
