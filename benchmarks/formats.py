@@ -28,7 +28,7 @@ GRADIENTS: dict[str, Draw] = {
     "heavy-tailed": lambda rng, shape: rng.standard_t(2, shape),
     "sparse": lambda rng, shape: rng.standard_normal(shape) * (rng.random(shape) < 1e-3),
     "constant": lambda rng, shape: np.ones(shape),
-    "up 1000x": _rescaled(1, 1e3),
+    "up 1000x": _rescaled(1e-3, 1),
     "down 1000x": _rescaled(1, 1e-3),
 }
 

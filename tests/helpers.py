@@ -154,9 +154,9 @@ def _assert_same_compact_state(a, b, flips):
         for x, y, root, other_root in zip(
             m, other_m, *jax.tree.map(np.sqrt, (v, other_v)), strict=True
         ):
-            # One level of the coarsest format.
+            gap = 4.01 if "packed8" in a._fields else 2.01  # From one stored root to the next.
             assert np.array_equal(np.isnan(root), np.isnan(other_root))
-            assert not np.any((root > 2.01 * other_root) | (other_root > 2.01 * root))
+            assert not np.any((root > gap * other_root) | (other_root > gap * root))
             assert not np.any(np.abs(x - y) > np.maximum(np.abs(x), np.abs(y)) + root)
     for x, y in zip(*(jax.tree.leaves(getattr(s, "residual", ())) for s in (a, b)), strict=True):
         # A residual counts float32 ulps of the weight. A step's own rounding is worth more of

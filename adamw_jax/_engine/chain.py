@@ -185,6 +185,7 @@ class Chain:
             weights=None if params is None else list(tree.leaves),
             stored=stored,
             shard_axes=shard_axes(tree, self.specs),
+            some_rest=len(moving) < len(plan.trained),
         )
         return x, given, columns
 

@@ -30,6 +30,7 @@ class Operands:
         weights: None if `update` was given none.
         stored: Each field of the state that is a tree.
         shard_axes: The mesh axes along which each leaf is a local piece.
+        some_rest: Whether some trained leaf has no gradient.
         skip: Whether to skip the step.
         hold: For some leaves, whether to leave each layer as it is.
         gradients_are_raw: False if their dtypes are no longer those that the caller gave.
@@ -44,6 +45,7 @@ class Operands:
     weights: list[Any] | None
     stored: dict[str, list[Any]]
     shard_axes: Sequence[tuple[str, ...]]
+    some_rest: bool
     skip: jax.Array | None = None
     hold: ByLeaf = dataclasses.field(default_factory=dict)
     sums: dict[Stage, dict[str, ByLeaf]] = dataclasses.field(default_factory=dict)

@@ -41,7 +41,7 @@ class Runner:
         """Does the stage's reductions and scalar work, and queues its rules."""
         sums = [self._reduce(stage, reduction) for reduction in stage.reductions()]
         read = functools.partial(self._read, stage)
-        step = Step(self.x.count, self.extra, self.in_our_chain, read, sums)
+        step = Step(self.x.count, self.extra, self.in_our_chain, self.x.some_rest, read, sums)
         prepared = stage.prepare(step)
         step.scalars = {
             name: self._split(stage, value) if np.ndim(value) else value

@@ -119,6 +119,7 @@ class Step:
         count: The steps taken so far.
         extra: The extra arguments of `update`.
         in_our_chain: Whether this is an `aj.chain`, in which a veto holds back the other members.
+        some_rest: Whether some trained leaf has no gradient, and so keeps its state.
         read: Gives the old value of one of the stage's fields for layers or for the tree.
         sums: The totals of each of the stage's reductions.
         scalars: What `Stage.prepare` returned.
@@ -127,6 +128,7 @@ class Step:
     count: jax.Array
     extra: Mapping[str, Any]
     in_our_chain: bool
+    some_rest: bool
     read: Callable[[Field], jax.Array]
     sums: Sequence[Arrays]
     scalars: Mapping[str, Any] = dataclasses.field(default_factory=dict)

@@ -18,18 +18,24 @@ MOMENTS = ("float32", "bfloat16", "packed16", "packed8")
 
 
 class Packing(NamedTuple):
-    """A format that keeps both moments in one integer, in the field `slot`."""
+    """A format that keeps both moments in one integer, in the field `slot`.
+
+    `shared` are the fields for the whole tree that `decode` and `encode` take as last arguments.
+    """
 
     slot: str
     dtype: type
-    decode: Callable[[jax.Array], tuple[jax.Array, jax.Array]]
-    encode: Callable[[jax.Array, jax.Array, Noise], jax.Array]
+    decode: Callable[..., tuple[jax.Array, jax.Array]]
+    encode: Callable[..., jax.Array]
     check: Callable[[float | None, float | None, float | None], None]
+    shared: tuple[str, ...] = ()
 
 
 _PACKINGS = {
     "packed16": Packing("packed", np.uint16, packed16.decode, packed16.encode, packed16.check),
-    "packed8": Packing("packed8", np.uint8, packed8.decode, packed8.encode, packed8.check),
+    "packed8": Packing(
+        "packed8", np.uint8, packed8.decode, packed8.encode, packed8.check, packed8.SHIFTS
+    ),
 }
 
 
@@ -63,6 +69,10 @@ class Format:
     def slots(self) -> tuple[str, ...]:
         return (self.packing.slot,) if self.packing else self.quantities
 
+    @property
+    def shared(self) -> tuple[str, ...]:
+        return self.packing.shared if self.packing else ()
+
     def dtype(self, slot: str, leaf_dtype: Any) -> np.dtype:
         if self.packing:
             return np.dtype(self.packing.dtype)
@@ -72,16 +82,17 @@ class Format:
             return jnp.dtype(self.mu_dtype or working_dtype(leaf_dtype))
         return real_dtype(leaf_dtype)
 
-    def decode(self, stored: Arrays) -> Arrays:
+    def decode(self, stored: Arrays, *shared: jax.Array) -> Arrays:
         """The quantities, in float32 or wider."""
         if self.packing:
-            m, v = self.packing.decode(stored[self.packing.slot])
+            m, v = self.packing.decode(stored[self.packing.slot], *shared)
             return {"mu": m, "nu": v}
         return {slot: stored[slot].astype(working_dtype(stored[slot].dtype)) for slot in self.slots}
 
-    def encode(self, moments: Arrays, noise: Noise) -> Arrays:
+    def encode(self, moments: Arrays, noise: Noise, *shared: jax.Array) -> Arrays:
         if self.packing:
-            return {self.packing.slot: self.packing.encode(moments["mu"], moments["nu"], noise)}
+            packed = self.packing.encode(moments["mu"], moments["nu"], noise, *shared)
+            return {self.packing.slot: packed}
         stored = {}
         for slot in self.slots:
             x = moments[slot]

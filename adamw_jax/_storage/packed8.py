@@ -1,139 +1,106 @@
-"""Both of Adam's moments in one uint8. Saved states depend on the constants of the layout.
+"""Both of Adam's moments in one uint8. Saved states depend on every constant here.
 
-    code = 11 * k + q, for k from 0 to 22 and q from 0 to 10. From 253 on, it is NaN.
-    root = 4^k / 2^30, and v = root^2, or 0 if k is 0
-    m = root * level / 5, where q numbers the levels 0, -1, 1, -2, 2, -4, 4, -8, 8, -16, 16
+    code = 11 * k + q + 6, for k from 0 to 22 and q from -5 to 5. 0 is zero. From 254 on, it is NaN.
+    root = 4^k / 2^30 * 2^root_shift, and v = root^2
+    m = root * level / 5 * 2^ratio_shift, where the level is q, but -14 and 14 at the two ends
 
-So coarse a grid works only because each step makes up for its own rounding. Momentum is a debt:
-distance that later steps will move. What rounding takes off that debt, this step moves at once.
+The two shifts are floats that all elements share. Only `decode` and `encode` apply them.
 """
-
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from adamw_jax._storage import floats
-from adamw_jax._storage.floats import at_least, at_most, from_bits, larger, pattern, to_bits
+from adamw_jax._storage.floats import (
+    at_least,
+    at_most,
+    from_bits,
+    pattern,
+    to_bits,
+    with_sign,
+    within,
+)
 from adamw_jax._storage.noise import Noise, Quantity
 
+SHIFTS = ("packed8_root_shift", "packed8_ratio_shift")
+"""The fields of the state that hold them."""
+
 SMALLEST_ROOT, LARGEST_ROOT = 2.0**-30, 2.0**14
+RATIO_PER_LEVEL = 0.2
+FINE, TOP, TOP_LEVEL = 4, 5, 14
+"""Up to `FINE`, q is the level. A q of `TOP` stands for `TOP_LEVEL`."""
+
 _ROOT_SHIFT = 24  # From one root to the next, the exponent goes up by two.
-_LEVEL, _TOP_LEVEL = 0.2, 16.0
-_NAN = 253
-
-# The rest is tuning, against `benchmarks.formats`. No saved state depends on it.
-LARGEST_GRADIENT = 0.9 * LARGEST_ROOT  # So that no root is rounded up to the code of NaN.
-_LONGEST_STEP = 1.8  # Adam's first step is 1, or 0.9 at a gradient of 10 * eps.
-_SETTLED_LEVEL = 2.0  # Up to here, a step can make up for the whole gap between two levels.
-_TUNED_AT_B2 = (0.9, 0.95, 0.99, 0.999)
-# Where the root has strayed too low, debt piles up, and would lengthen the mean step. So a part of
-# the debt above the settled levels is written off. The longer v's memory, the further it strays.
-_WRITE_OFF = (1.3, 1.25, 1.8, 1.7)
-# A large debt comes of one large gradient, and is true. This gives back its write-off.
-_KEPT = (1.04, 1.04, 1.06, 1.048)
-# Rounding makes the root forget sooner, so 1 - b2 is scaled down.
-_PACE = (0.72, 0.94, 0.67, 0.82)
-# This restores the mean length of a step, of which the limit and the write-off cut a little.
-_GAIN = (1.07, 1.08, 1.055, 1.015)
-
-
-class Terms(NamedTuple):
-    """The terms on which `settle` trades a step against the stored level.
-
-    Attributes:
-        debt: The distance that later steps will move, for each unit of `m / (root + eps)`.
-        kept, paid: A level above the settled ones becomes `kept * level - paid`.
-    """
-
-    debt: jax.Array
-    kept: jax.Array
-    paid: jax.Array
-
-
-def tune(b1: Any, b2: Any, debt: jax.Array, filling: jax.Array) -> tuple[jax.Array, Any, Terms]:
-    """Factors for the step and for `1 - b2`, and the terms. `filling` is 0 at the first step."""
-    write_off, kept, pace, gain = (_tuned(b2, x) for x in (_WRITE_OFF, _KEPT, _PACE, _GAIN))
-    gain = jnp.sqrt(pace) + (gain - jnp.sqrt(pace)) * filling  # So the first step is exact.
-    debt = gain * at_least(debt, 1e-6)  # A traced b1 may be 0.
-    paid = write_off * _LONGEST_STEP / (debt * _LEVEL)
-    return gain, pace, Terms(debt * filling, kept / at_least(b1, 1e-3), paid)
-
-
-def _tuned(b2: Any, values: tuple[float, ...]) -> Any:
-    xp = jnp if isinstance(b2, jax.Array) else np  # A Python number costs no operation.
-    return xp.interp(b2, xp.asarray(_TUNED_AT_B2, "f"), xp.asarray(values, "f")).astype("f")
+_ROOT_MASK = np.uint32(0xFF << _ROOT_SHIFT)
+_NAN = 254
+_FIXED_POINT = 192.0  # Added to a small float, it leaves 16 bits of the fraction in the pattern.
 
 
 def unpack(packed: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """`m` and `v`, which is not yet 0 at the smallest root."""
+    """`level * root` and `root^2`, with no shifts."""
     code = packed.astype(np.uint32)
-    k = code * 373 >> 12  # code // 11
-    root = from_bits((k << _ROOT_SHIFT) + pattern(SMALLEST_ROOT))
-    root = jnp.where(code >= _NAN, np.float32("nan"), root)
-    # The lowest bit of q becomes a float's sign, and (q + 1) // 2 its exponent.
-    q = code - 11 * k
-    tiny_level = from_bits(q * np.uint32(2**31 + 2**22) + 2**22 & np.uint32(0x83800000))
-    return tiny_level * np.float32(2.0**126 * _LEVEL) * root, root * root
+    # (code + 10) // 11, in the place of a float's exponent. So code 0 gives a root of 0.
+    steps = (code + 10) * np.uint32(2**_ROOT_SHIFT // 11 + 1) & _ROOT_MASK
+    root = from_bits(steps) * np.float32(SMALLEST_ROOT * 2**125)
+    root = jnp.where(root > LARGEST_ROOT, np.float32("nan"), root)
+    q = (code + TOP - 11 * (steps >> _ROOT_SHIFT)).astype(np.int32).astype(np.float32)
+    stretch = TOP_LEVEL - FINE
+    return (stretch * q - (stretch - 1) * within(q, FINE)) * root, root * root
 
 
-def settle(
-    step: jax.Array, ratio: jax.Array, root: jax.Array, eps: jax.Array, noise: Noise, terms: Terms
-) -> tuple[jax.Array, jax.Array]:
-    """The code for `ratio = m / (root + eps)` and `root`, and `step`, corrected for rounding."""
-    root_steps = _rounded_root(root, noise)
-    # The debt must stay the same when the root is rounded, so m follows the denominator.
-    inverse_root = from_bits(pattern(1 / SMALLEST_ROOT) - root_steps)
-    to_levels = 1 / _LEVEL + eps * (1 / _LEVEL) * inverse_root
-    exact = ratio * to_levels
-    size = jnp.abs(exact)
-    # Above the settled levels, only what the longest step cannot move is stored.
-    target = larger(at_most(size, _SETTLED_LEVEL), terms.kept * size - terms.paid)
-    level_bits = _rounded_level(target, noise)
+def rounded_root(root: jax.Array, noise: Noise) -> tuple[jax.Array, jax.Array]:
+    """k, and 1 over its root, for a `root` of at least the smallest.
 
-    stored = at_most(floats.from_grid(level_bits, 1.0), _SETTLED_LEVEL)
-    step = step * to_levels + terms.debt * (exact - floats.with_sign(stored, exact))
-    step = floats.within(step, _LONGEST_STEP / _LEVEL) / to_levels
-    return step, _code(root_steps, level_bits, exact)
+    Rounding the bit pattern is about unbiased in the root's square root. In a moving average that
+    leaves the mean of 1 / root right, and so the mean step.
+    """
+    steps = to_bits(at_most(root, LARGEST_ROOT)) - pattern(SMALLEST_ROOT)
+    steps = steps + (noise(Quantity.NU) >> 32 - _ROOT_SHIFT) & _ROOT_MASK
+    return steps >> _ROOT_SHIFT, from_bits(pattern(1 / SMALLEST_ROOT) - steps)
 
 
-def _rounded_root(root: jax.Array, noise: Noise) -> jax.Array:
-    """`k << 24`. Rounding the bit pattern is about unbiased in the root's square root."""
-    steps = to_bits(root) - pattern(SMALLEST_ROOT) + (noise(Quantity.NU) >> 32 - _ROOT_SHIFT)
-    return steps >> _ROOT_SHIFT << _ROOT_SHIFT
+def rounded_q(size: jax.Array, sign: jax.Array, noise: Noise) -> jax.Array:
+    """A q whose mean is `size`, or `TOP` if that is less."""
+    fixed = to_bits(with_sign(at_most(size, TOP), sign) + _FIXED_POINT)
+    whole = fixed + (noise(Quantity.MU) >> 16) >> 16
+    return whole.astype(np.int32) - int(pattern(_FIXED_POINT) >> 16)
 
 
-def _rounded_level(level: jax.Array, noise: Noise) -> jax.Array:
-    bits = floats.to_grid(at_most(level, _TOP_LEVEL), 1.0) + (noise(Quantity.MU) >> 9)
-    return bits >> 23 << 23
+def fine_level(q: jax.Array) -> jax.Array:
+    return within(q.astype(np.float32), FINE)
 
 
-def _code(root_steps: jax.Array, level_bits: jax.Array, sign: jax.Array) -> jax.Array:
-    twice = (level_bits - pattern(0.5)) >> 22
-    q = jnp.maximum(twice.astype(np.int32) - (to_bits(sign) >> 31).astype(np.int32), 0)
-    code = 11 * (root_steps >> _ROOT_SHIFT) + q.astype(np.uint32)
-    return jnp.minimum(code, _NAN).astype(np.uint8)  # A NaN root has the largest pattern.
+def pack(k: jax.Array, q: jax.Array) -> jax.Array:
+    """The k of a NaN root is above all others."""
+    return jnp.minimum(11 * k + (q + TOP + 1).astype(np.uint32), _NAN).astype(np.uint8)
 
 
-def decode(packed: jax.Array) -> tuple[jax.Array, jax.Array]:
+def decode(packed: jax.Array, *shifts: jax.Array) -> tuple[jax.Array, jax.Array]:
     m, v = unpack(packed)
-    return m, jnp.where(v == SMALLEST_ROOT**2, 0, v)
+    # Under `vmap` and `pmap`, the shifts have the codes' leading axes.
+    root_scale, ratio_scale = (
+        jnp.expand_dims(jnp.exp2(shift), range(shift.ndim, packed.ndim)) for shift in shifts
+    )
+    return m * (root_scale * ratio_scale * RATIO_PER_LEVEL), v * root_scale**2
 
 
-def encode(m: jax.Array, v: jax.Array, noise: Noise) -> jax.Array:
-    """For moments from elsewhere. It keeps `m / sqrt(v)`, which sets the next steps' length."""
-    root = at_least(jnp.sqrt(v).astype(np.float32), SMALLEST_ROOT)
-    ratio = m.astype(np.float32) / root
-    root_steps = _rounded_root(at_most(root, LARGEST_ROOT), noise)
-    return _code(root_steps, _rounded_level(jnp.abs(ratio) / _LEVEL, noise), ratio)
+def encode(m: jax.Array, v: jax.Array, noise: Noise, *shifts: jax.Array) -> jax.Array:
+    """For moments from elsewhere. It keeps the means of `m / root` and `1 / root`: the steps."""
+    root_scale, ratio_scale = map(jnp.exp2, shifts)
+    root = at_least(jnp.sqrt(v).astype(np.float32) / root_scale, SMALLEST_ROOT)
+    level = m.astype(np.float32) / (root * root_scale * ratio_scale * RATIO_PER_LEVEL)
+    size = jnp.minimum(jnp.abs(level), FINE + (jnp.abs(level) - FINE) / (TOP_LEVEL - FINE))
+    k, inverse_below = rounded_root(root, lambda _: jnp.uint32(0))
+    chance_of_next = (1 - 1 / (at_most(root, LARGEST_ROOT) * inverse_below)) * (4 / 3)
+    k += (noise(Quantity.NU).astype(np.float32) < chance_of_next * 2.0**32).astype(k.dtype)
+    return jnp.where(v == 0, np.uint8(0), pack(k, rounded_q(size, level, noise)))
 
 
 def check(b1: float | None, b2: float | None, eps: float | None) -> None:
     """Refuses the known values under which its steps would not follow float32's."""
     if b1 is not None and abs(b1 - 0.9) > 1e-6:
         raise ValueError(
-            f"moments='packed8' has levels that suit b1=0.9 alone, and b1 is {b1:.6g}. "
+            f"moments='packed8' is tuned for b1=0.9 alone, and b1 is {b1:.6g}. "
             "Use moments='packed16' or 'bfloat16'."
         )
     if b2 is not None and not 0.9 - 1e-6 < b2 < 0.999 + 1e-6:

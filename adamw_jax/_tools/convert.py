@@ -27,7 +27,7 @@ def convert_state(
 ) -> PyTree:
     """Returns a state for `tx` that goes on from `state`, which is another optimizer's.
 
-    The count and the moments are carried, rounded to nearest where the new format is narrower.
+    The count and the moments are carried, and rounded where the new format is narrower.
     So is the state of each wrapper or transformation that both optimizers have, and a half-filled
     accumulation window. Hyperparameters, injected ones too, are those of `tx`.
 
@@ -55,7 +55,7 @@ def convert_state(
     stages = [stage for plan in plans for stage in plan.stages]
     if master is not None:
         fresh = _started_from(master, params, stages, fresh)
-    result = _carry(fill(fresh, count, saved, params), state, stages)
+    result = _carry(fill(_on_the_old_grid(fresh, state), count, saved, params), state, stages)
     if master is not None:  # The low bits are the master's, whatever the old state held.
         result = _started_from(master, params, _roundings(plans), result)
     windows.check_each_will_close(tx, result, params)
@@ -110,6 +110,19 @@ def fill(fresh: PyTree, count: Any, saved: Mapping[str, Arrays], params: PyTree)
     return nodes.replace(fresh, new_fields)
 
 
+def _on_the_old_grid(fresh: PyTree, old: PyTree) -> PyTree:
+    """Takes over what a format's elements share, so that their moments are not rounded again."""
+
+    def shared(node: Any) -> dict[str, PyTree]:
+        return {f: getattr(node, f) for format_ in moments.formats(node) for f in format_.shared}
+
+    saved = collections.ChainMap(*map(shared, moments.adam_nodes(old)))
+    return nodes.replace(
+        fresh,
+        lambda node: {f: nodes.overlay(x, saved[f]) for f, x in shared(node).items() if f in saved},
+    )
+
+
 def _carry(state: PyTree, old: PyTree, stages: Sequence[Stage]) -> PyTree:
     """Gives `state` all else of `old` that it has a place for. Nodes of a kind pair up in order."""
     twins = _by_kind(old)
@@ -142,6 +155,7 @@ def _carry(state: PyTree, old: PyTree, stages: Sequence[Stage]) -> PyTree:
 def _shared_fields(node: State, old: State, stages: Sequence[Stage]) -> set[str]:
     """The fields that go on under their own names."""
     taken = {field for slots in moments.formats(node).values() for field in slots.values()}
+    taken |= {field for format_ in moments.formats(node) for field in format_.shared}
     shared = {name for name in node._fields if name in old._fields and MARKER not in name}
     for stage in stages:
         own = {field.name for field in stage.fields() if field.scope is Scope.TREE} & shared

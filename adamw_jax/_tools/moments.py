@@ -14,6 +14,7 @@ from adamw_jax._dtypes import dtype_of
 from adamw_jax._engine.state import State
 from adamw_jax._leaves.tree import PyTree, Tree, is_hole, merged, nearest, unboxed
 from adamw_jax._storage.formats import Format, formats_in
+from adamw_jax._storage.noise import Quantity
 
 _FLOAT32 = Format("float32")
 _HALFWAY = np.uint32(2**31)  # In place of random bits, this rounds to nearest.
@@ -75,8 +76,9 @@ def read(state: PyTree) -> tuple[jax.Array, dict[str, PyTree]]:
         for format_, fields in formats(node).items():
             columns = {slot: Tree(getattr(node, field)) for slot, field in fields.items()}
             tree = next(iter(columns.values()))
+            shared = _shared(format_, node)
             decoded = [
-                format_.decode({slot: jnp.asarray(c.leaves[i]) for slot, c in columns.items()})
+                format_.decode({s: jnp.asarray(c.leaves[i]) for s, c in columns.items()}, *shared)
                 if not is_hole(leaf)
                 else {}
                 for i, leaf in enumerate(tree.leaves)
@@ -88,6 +90,10 @@ def read(state: PyTree) -> tuple[jax.Array, dict[str, PyTree]]:
     if len(jax.tree.leaves(whole)) < len(jax.tree.leaves(parts)):
         raise ValueError("The state holds two sets of Adam's moments for one parameter.")
     return counts[0], whole
+
+
+def _shared(format_: Format, node: Any) -> list[jax.Array]:
+    return [jnp.asarray(unboxed(getattr(node, field))) for field in format_.shared]
 
 
 def by_path(trees: Mapping[str, PyTree]) -> dict[str, Arrays]:
@@ -111,15 +117,21 @@ def write(node: Any, saved: Mapping[str, Arrays], params: Tree) -> dict[str, PyT
                 moments = _checked(saved, format_, tree, i)
                 if "nu" in columns and columns["nu"].dtypes[i] == np.float16:
                     check_fits_float16(np.asarray(moments["nu"]), name)
-                for slot, x in _encode(format_, moments).items():
+                for slot, x in _encode(format_, moments, *_shared(format_, node)).items():
                     columns[slot].leaves[i] = placed_like(x, columns[slot].leaves[i])
         result |= {fields[slot]: c.build(c.leaves) for slot, c in columns.items()}
     return result
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _encode(format_: Format, moments: Arrays) -> Arrays:
-    return format_.encode(moments | {"nu": moments["nu"].real}, lambda _: jnp.asarray(_HALFWAY))
+def _encode(format_: Format, moments: Arrays, *shared: jax.Array) -> Arrays:
+    def noise(quantity: Quantity) -> jax.Array:
+        if format_.name != "packed8":
+            return jnp.asarray(_HALFWAY)
+        # On so coarse a grid, the nearest value could be twice too large for a whole leaf.
+        return jax.random.bits(jax.random.key(quantity >> 1), moments["nu"].shape, np.uint32)
+
+    return format_.encode(moments | {"nu": moments["nu"].real}, noise, *shared)
 
 
 def _checked(saved: Mapping[str, Arrays], format_: Format, tree: Tree, i: int) -> Arrays:

@@ -14,6 +14,7 @@ from adamw_jax._checks import Number, is_zero, known
 from adamw_jax._engine.stage import (
     Dtypes,
     Field,
+    Prepared,
     Rule,
     Scope,
     Stage,
@@ -24,6 +25,7 @@ from adamw_jax._engine.stage import (
 from adamw_jax._leaves.groups import Group, as_groups, hyperparam
 from adamw_jax._leaves.tree import PyTree, Tree
 from adamw_jax._storage.formats import MOMENTS, Format, MomentsName
+from adamw_jax._transforms import adam_packed8
 from adamw_jax._transforms.adam_formats import Hyperparams, rules_for
 from adamw_jax._transforms.chain import Transformation, alone
 from adamw_jax._transforms.moving_average import MovingAverage, filled
@@ -148,9 +150,21 @@ class Adam(Stage):
                 )
         for group in self._live_groups():
             self._check_format(group)
+        if len(self._packed8_betas()) > 1:
+            raise ValueError(
+                "The leaves with moments='packed8' share one grid, which follows the betas, so a "
+                "Group of them cannot have its own b1 or b2. Use moments='packed16' in that Group."
+            )
 
     def _live_groups(self) -> list[Group | None]:
         return [None, *(group for group in self.groups if not group.frozen)]
+
+    def _packed8_betas(self) -> list[tuple[Number, Number]]:
+        """The distinct pairs. A traced beta is equal only to itself."""
+        groups = (group for group in self._live_groups() if self.format(group).name == "packed8")
+        found = [(hyperparam(self, g, "b1"), hyperparam(self, g, "b2")) for g in groups]
+        keys = [tuple(id(b) if known(b) is None else known(b) for b in pair) for pair in found]
+        return list(dict(zip(keys, found, strict=True)).values())
 
     def _check_format(self, group: Group | None) -> None:
         format_ = self.format(group)
@@ -183,7 +197,8 @@ class Adam(Stage):
     def fields(self) -> list[Field]:
         formats = {self.format(group) for group in self._live_groups()}
         names = sorted(f.field(slot, self.format(None)) for f in formats for slot in f.slots)
-        return [Field(name, Scope.ELEMENT) for name in names]
+        shared = adam_packed8.SHIFTS if self._packed8_betas() else []
+        return [*(Field(name, Scope.ELEMENT) for name in names), *shared]
 
     def slots(self, setting: tuple[Group | None], dtype: np.dtype) -> dict[str, Field]:
         f, main = self.format(setting[0]), self.format(None)
@@ -200,13 +215,17 @@ class Adam(Stage):
                 )
         return [(group,) for group in groups]
 
+    def prepare(self, step: Step) -> Prepared:
+        betas = self._packed8_betas()
+        return adam_packed8.move_grid(step, *betas[0]) if betas else Prepared()
+
     def rules(self, setting: tuple[Group | None], step: Step, dtypes: Dtypes) -> list[Rule]:
         own = self.describe(setting)
         hyper = Hyperparams(own["b1"], own["b2"], own["eps"], self.eps_root, bool(self.nesterov))
         format_ = self.format(setting[0])
         t = step.count.astype(np.float32 if format_.packing else dtypes.scalar) + 1
         formula = formula_at(t, hyper, exact=format_.moments == "float32")
-        return rules_for(format_, formula, hyper, t, self.seed)
+        return rules_for(format_, formula, hyper, t, self.seed, dict(step.scalars))
 
     def describe(self, setting: tuple[Group | None]) -> dict[str, Any]:
         found = {name: hyperparam(self, setting[0], name) for name in ("b1", "b2", "eps")}

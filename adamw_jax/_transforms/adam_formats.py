@@ -14,7 +14,8 @@ from adamw_jax._storage import packed8, packed16
 from adamw_jax._storage.floats import at_least, within
 from adamw_jax._storage.formats import Format
 from adamw_jax._storage.noise import Noise
-from adamw_jax._transforms.moving_average import MovingAverage, filled
+from adamw_jax._transforms import adam_packed8
+from adamw_jax._transforms.moving_average import filled
 
 if TYPE_CHECKING:
     from adamw_jax._transforms.adam import Formula
@@ -29,15 +30,19 @@ class Hyperparams(NamedTuple):
 
 
 def rules_for(
-    format_: Format, adam: "Formula", hyper: Hyperparams, t: jax.Array, seed: Number
+    format_: Format, adam: "Formula", hyper: Hyperparams, t: jax.Array, seed: Number, grid: Arrays
 ) -> list[Rule]:
-    """Whatever the format, a step uses the fresh moments, before they are rounded."""
+    """Whatever the format, a step uses the fresh moments, before they are rounded.
+
+    `grid` is what `adam_packed8.move_grid` prepared, if any leaf needs it.
+    """
     scalars: dict[str, Any] = {"adam": adam}
     if not format_.is_rounded:
         # Two rules, so that `update` can store the moments and leave the direction to XLA.
         return [Rule(_store, scalars), Rule(_direction, scalars)]
     if format_.name == "packed8":
-        return [Rule(_packed8, _tuned_for_packed8(adam, hyper, t), {}, seed)]
+        scalars = adam_packed8.on_the_grid(adam, _debt(hyper, t), _filling(hyper.b1, t), **grid)
+        return [Rule(_packed8, scalars, {}, seed)]
     if format_.name == "packed16":
         b1, b2 = known(hyper.b1), known(hyper.b2)
         if b1 is None or b2 is None:
@@ -54,12 +59,8 @@ def rules_for(
 
 def _debt(hyper: Hyperparams, t: jax.Array) -> jax.Array:
     """The distance that later steps will move, for each unit of `m / denominator`."""
-    return _full_debt(hyper, t) * _filling(hyper.b1, t)
-
-
-def _full_debt(hyper: Hyperparams, t: jax.Array) -> jax.Array:
     steps = hyper.b1 ** (2 if hyper.nesterov else 1) / (1 - hyper.b1)
-    return scalar(steps, t.dtype) * jnp.sqrt(filled(hyper.b2, t))
+    return scalar(steps, t.dtype) * jnp.sqrt(filled(hyper.b2, t)) * _filling(hyper.b1, t)
 
 
 def _filling(b1: Number, t: jax.Array) -> jax.Array:
@@ -67,27 +68,17 @@ def _filling(b1: Number, t: jax.Array) -> jax.Array:
     return jnp.where(t > 1, filled(b1, jnp.maximum(t - 1, 1)), 0) / filled(b1, t)
 
 
-def _tuned_for_packed8(adam: "Formula", hyper: Hyperparams, t: jax.Array) -> dict[str, Any]:
-    b1, b2 = scalar(hyper.b1, t.dtype), scalar(hyper.b2, t.dtype)
-    gain, pace, terms = packed8.tune(b1, b2, _full_debt(hyper, t), _filling(hyper.b1, t))
-    rate = pace * adam.second.new
-    tuned = adam._replace(
-        second=MovingAverage(1 - rate, rate),
-        m_scale=gain * adam.m_scale,
-        g_scale=None if adam.g_scale is None else gain * adam.g_scale,
-        # The smallest root also stands for those below it, and so overstates them.
-        eps=at_least(adam.eps - packed8.SMALLEST_ROOT / 4, 0),
-        eps_root=None,
-    )
-    return {"adam": tuned, "terms": terms}
-
-
-def _capped(g: jax.Array, limit: Any = None) -> jax.Array:
+def _capped(g: jax.Array) -> jax.Array:
     """Cuts a finite gradient that is too large for v. To cap v alone would lengthen the steps."""
     if jnp.iscomplexobj(g):
         return jax.lax.complex(_capped(g.real), _capped(g.imag))
-    limit = 2.0 ** (jnp.finfo(g.dtype).maxexp // 2 - 1) if limit is None else limit
+    limit = 2.0 ** (jnp.finfo(g.dtype).maxexp // 2 - 1)
     return jnp.where(jnp.abs(g) < np.inf, within(g, limit), g)
+
+
+def _capped_or_nan(g: jax.Array, limit: Any) -> jax.Array:
+    """The cheaper `_capped`, for a format that has no infinity."""
+    return within(g, limit) + 0 * g
 
 
 def _advance(update: jax.Array, old: Arrays, adam: "Formula") -> Arrays:
@@ -149,7 +140,7 @@ def _packed16(
     debt: jax.Array | None,
     borrowed: Any,
 ) -> Result:
-    g = _capped(update.astype(np.float32), packed16.largest_gradient(borrowed))
+    g = _capped_or_nan(update.astype(np.float32), packed16.largest_gradient(borrowed))
     m, v = _no_derivative("packed16", adam.moments(g, *packed16.unpack(state["packed"], borrowed)))
     ratio, root = packed16.split(m, v, borrowed)
     top = adam.numerator(g, m)
@@ -168,15 +159,11 @@ def _packed8(
     state: Arrays,
     noise: Noise,
     adam: "Formula",
-    terms: packed8.Terms,
+    terms: adam_packed8.Terms,
 ) -> Result:
-    g = _capped(update.astype(np.float32), packed8.LARGEST_GRADIENT)
+    g = _capped_or_nan(update.astype(np.float32), adam_packed8.LARGEST_GRADIENT)
     m, v = _no_derivative("packed8", adam.moments(g, *packed8.unpack(state["packed8"])))
-    root = at_least(jnp.sqrt(v), packed8.SMALLEST_ROOT)
-    inverse = 1 / adam.denominator(v, root)
-    ratio = m * inverse
-    step = adam.numerator(g * inverse, ratio)
-    step, code = packed8.settle(step, ratio, root, adam.eps, noise, terms)
+    step, code = adam_packed8.settle(g, m, v, noise, adam, terms)
     return Result(step.astype(update.dtype), {"packed8": code})
 
 

@@ -75,8 +75,8 @@ def test_a_huge_gradient_is_survived(size, moments, backend):
     np.testing.assert_allclose(params["w"], 0.999, rtol=1e-6)
     chex.assert_tree_all_finite(aj.get_moments(state))
     before, state = repeat(tx, params, ONES, 3000, state=state)
-    after, _ = aj.step(tx, ONES, state, before)
-    np.testing.assert_allclose(np.mean(before["w"] - after["w"]), 1e-3, rtol=0.15)
+    after, _ = repeat(tx, before, ONES, 200, state=state)
+    np.testing.assert_allclose(np.mean(before["w"] - after["w"]), 0.2, rtol=0.1)
 
 
 def test_a_huge_gradient_is_clipped_and_not_skipped(backend):

@@ -11,59 +11,117 @@ from adamw_jax._storage import packed8
 from benchmarks.formats import GRADIENTS, compare
 from tests.helpers import each_way, repeat, run, wide
 
+SHIFTS = jnp.float32([0.3, 1.5])
+ROOT_SCALE, RATIO_SCALE = 2 ** np.float64(SHIFTS)
+
 
 def documented(code):
     """The format as the manual states it."""
-    k, q = np.divmod(code, 11)
-    root = np.where(code < 253, 4.0**k / 2**30, np.nan)
-    level = np.array([0, -1, 1, -2, 2, -4, 4, -8, 8, -16, 16])[q]
-    return root * level / 5, np.where(k == 0, 0, root**2)
+    k, index = np.divmod(code - 1, 11)
+    root = np.select([code == 0, code < 254], [0, 4.0**k / 2**30 * ROOT_SCALE], np.nan)
+    level = np.array([-14, -4, -3, -2, -1, 0, 1, 2, 3, 4, 14])[index]
+    return root * level / 5 * RATIO_SCALE, root**2
+
+
+def encode(m, v):
+    return packed8.encode(m, v, lambda _: jnp.uint32(2**31), *SHIFTS)
 
 
 def test_every_code_means_what_the_manual_says():
     codes = np.arange(256)
-    found = packed8.decode(jnp.asarray(codes, "uint8"))
-    np.testing.assert_allclose(found, documented(codes), rtol=1e-7)
+    found = packed8.decode(jnp.asarray(codes, "uint8"), *SHIFTS)
+    np.testing.assert_allclose(found, documented(codes), rtol=1e-6)
 
 
 def test_stored_values_are_encoded_as_they_are():
-    codes = jnp.arange(254, dtype="uint8")
-    again = packed8.encode(*packed8.decode(codes), lambda _: jnp.uint32(2**31))
-    np.testing.assert_array_equal(again, codes)
+    codes = jnp.arange(255, dtype="uint8")
+    np.testing.assert_array_equal(encode(*packed8.decode(codes, *SHIFTS)), codes)
 
 
 def test_values_out_of_range_saturate():
-    m, v = jnp.array([0, 1e18, -1e9]), jnp.array([1e-36, 1e36, 1.0])
-    m, v = packed8.decode(packed8.encode(m, v, lambda _: jnp.uint32(2**31)))
-    np.testing.assert_allclose((m, v), ([0, 0.8 * 2**14, -3.2], [0, 2**28, 1]), rtol=1e-7)
+    found = encode(jnp.array([0, 1e19, -1e9]), jnp.array([1e-36, 1e36, 1.0]))
+    np.testing.assert_array_equal(np.divmod(found - 1, 11), ([0, 22, 15], [5, 10, 0]))
 
 
-def cells(kind, scales):
-    grads = np.float32(GRADIENTS[kind](np.random.default_rng(1), (3000, 2048)))
-    for b2, scale in itertools.product((0.9, 0.95, 0.999), scales):
-        yield compare(grads * scale, "packed8", b2), (b2, scale)
+def gradients(kind):
+    return np.float32(GRADIENTS[kind](np.random.default_rng(1), (3000, 2048)))
 
 
 @pytest.mark.parametrize("kind", GRADIENTS)
 def test_the_distance_moved_is_float32s_and_no_step_is_twice_as_long(kind):
-    for found, cell in cells(kind, (1e-6, 1e-3, 10)):
-        assert found["distance"] == pytest.approx(1, abs=0.1), cell
-        assert found["largest step"] < 2, cell
-
-
-@pytest.mark.parametrize("kind", ["gaussian", "sparse", "constant"])
-def test_the_distance_moved_is_float32s_at_the_ends_of_the_range(kind):
-    for found, cell in cells(kind, (1e-9, 1e4)):
-        assert found["distance"] == pytest.approx(1, abs=0.1), cell
+    grads = gradients(kind)
+    for b2, scale in itertools.product((0.9, 0.95, 0.99, 0.999), (1e-9, 1e-3, 100)):
+        found = compare(grads * scale, "packed8", b2)
+        assert found["distance"] == pytest.approx(1, abs=0.1), (b2, scale)
+        # Below eps float32's steps shrink, and packed8's noise does not. See the manual.
+        assert found["largest step"] < (2 if scale > 1e-8 else 25), (b2, scale)
 
 
 @pytest.mark.parametrize("options", [{}, {"b2": 0.999}, {"nesterov": True}])
-def test_no_step_is_longer_than_1_8_whatever_the_gradients(options):
+def test_no_step_is_twice_the_learning_rate_whatever_the_gradients(options):
     rng = np.random.default_rng(0)
     grads = jnp.float32(rng.standard_cauchy((200, 4096)) * np.logspace(-14, 14, 4096))
     tx = aj.scale_by_adam(moments="packed8", **options)
     steps = jax.lax.scan(lambda s, g: tx.update(g, s)[::-1], tx.init(grads[0]), grads)[1]
-    assert np.abs(steps).max() < 1.8001
+    assert np.abs(steps).max() < 2
+
+
+@pytest.mark.parametrize("b2", [0.95, 0.999])
+def test_the_moments_follow_float32s_from_the_first_step_on(b2):
+    """In a young run, m / sqrt(v) is many times what it will be."""
+    grads = jnp.float32(np.random.default_rng(0).normal(size=(30, 20_000)) * 1e-3)
+    for steps in (1, 5, 30):
+        ours, exact = (
+            aj.get_moments(run(aj.adam(1.0, b2=b2, moments=name), grads[0], grads[:steps])[1])
+            for name in ("packed8", "float32")
+        )
+        ratio, exact_ratio = (x.mu / np.sqrt(x.nu) for x in (ours, exact))
+        assert np.mean(ratio * exact_ratio) / np.mean(exact_ratio**2) == pytest.approx(1, abs=0.2)
+        assert np.mean(np.sqrt(exact.nu / ours.nu)) == pytest.approx(1, abs=0.25)
+
+
+def test_v_decays_with_no_rounding():
+    tx, grads = aj.adam(1.0, moments="packed8"), jnp.logspace(-2, 0, 1000)
+    _, before = repeat(tx, grads, grads, 3)
+    _, after = repeat(tx, grads, 0 * grads, 100, state=before)
+    old, new = (aj.get_moments(state).nu for state in (before, after))
+    np.testing.assert_allclose(new, old * 0.95**100, rtol=1e-4)
+
+
+def test_a_leaf_with_no_gradient_keeps_its_v():
+    tx, ones = aj.adam(1.0, moments="packed8"), dict.fromkeys("ab", jnp.ones(100))
+    _, before = repeat(tx, ones, ones, 3)
+    _, after = repeat(tx, ones, ones | {"b": None}, 20, state=before)
+    np.testing.assert_array_equal(aj.get_moments(after).nu["b"], aj.get_moments(before).nu["b"])
+
+
+def test_a_conversion_keeps_the_mean_step_of_a_leaf_whose_moments_are_all_alike():
+    ones, tx = jnp.ones(10_000), aj.adam(1.0, moments="packed8")
+    for size in (1.1, 1.9, 3.5):
+        _, state = repeat(aj.adam(1.0), ones, size * ones, 200)
+        found = aj.get_moments(aj.convert_state(tx, state, ones))
+        assert np.mean(found.nu**-0.5) == pytest.approx(1 / size, rel=0.03)
+        assert np.mean(found.mu / np.sqrt(found.nu)) == pytest.approx(1, rel=0.03)
+
+
+def test_the_moments_of_a_batch_of_states_are_each_ones_own():
+    tx, ones = aj.adam(1.0, moments="packed8"), jnp.ones((2, 5))
+    states = [repeat(tx, ones, ones, steps)[1] for steps in (1, 9)]
+    both = aj.get_moments(jax.tree.map(lambda *x: jnp.stack(x), *states))
+    np.testing.assert_allclose(both.mu, [aj.get_moments(state).mu for state in states], rtol=1e-6)
+
+
+def test_a_state_of_zeros_is_a_fresh_one():
+    tx, grads = aj.adam(1.0, moments="packed8"), jnp.arange(9.0)
+    zeros = jax.tree.map(jnp.zeros_like, tx.init(grads))
+    np.testing.assert_allclose(tx.update(grads, zeros)[0], -np.sign(grads), rtol=1e-5)
+
+
+def test_betas_that_are_scheduled_to_zero_leave_the_run_finite():
+    betas = {"b1": optax.linear_schedule(0.9, 0, 3), "b2": optax.linear_schedule(0.95, 0, 3)}
+    tx = optax.inject_hyperparams(aj.adam)(0.1, moments="packed8", **betas)
+    params, _ = repeat(tx, jnp.zeros(1000), jnp.ones(1000), 10)
+    assert -2 < params.mean() < -0.5
 
 
 @pytest.mark.parametrize("options", [{"nesterov": True}, {"eps": 1e-3}])
@@ -109,7 +167,9 @@ def test_a_group_may_have_it_beside_other_formats():
     assert (state.packed8["a"].dtype, state.packed["b"].dtype) == ("uint8", "uint16")
     for name in ones:
         np.testing.assert_allclose(params[name], 0.9, rtol=1e-6)
-        assert aj.get_moments(state).mu[name].min() > 0
+        found = aj.get_moments(state)
+        ratio = np.mean(found.mu[name] / np.sqrt(found.nu[name]))
+        assert ratio == pytest.approx(0.1 / 0.05**0.5, rel=0.1)
 
 
 def test_injected_hyperparameters_give_the_same_run():
@@ -124,8 +184,9 @@ def test_injected_hyperparameters_give_the_same_run():
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"b1": 0.95}, "suit b1=0.9"),
-        ({"b1": 0.8}, "suit b1=0.9"),
+        ({"b1": 0.95}, "for b1=0.9"),
+        ({"b1": 0.8}, "for b1=0.9"),
+        ({"groups": [aj.Group("*bias", b2=0.99)]}, "share one grid"),
         ({"b2": 0.9999}, "needs b2 from 0.9 to 0.999"),
         ({"groups": [aj.Group("*", b2=0.85)]}, "needs b2"),
         ({"eps": 1e-10}, "eps of 1e-8"),

@@ -131,9 +131,9 @@ def test_another_format_is_an_error_and_converts_on_request(old, tmp_path):
         assert after.count == 5
         if new == "packed8":  # It keeps the step's direction, and the root within its own gap.
             (m, v), (old_m, old_v) = ((x.mu["dense"], x.nu["dense"]) for x in (after, before))
-            assert np.all(np.abs(np.log2(v["kernel"] / old_v["kernel"])) <= 2)
+            assert np.all(np.abs(np.log2(v["kernel"] / old_v["kernel"])) <= 4)
             ratios = [x["kernel"] / np.sqrt(y["kernel"]) for x, y in ((m, v), (old_m, old_v))]
-            np.testing.assert_allclose(*ratios, rtol=1 / 3, atol=0.1)
+            assert np.all(np.abs(ratios[0] - ratios[1]) < np.where(abs(ratios[1]) < 0.8, 0.2, 2))
             continue
         np.testing.assert_allclose(
             after.nu["dense"]["kernel"], before.nu["dense"]["kernel"], rtol=0.07
@@ -151,7 +151,7 @@ def assert_same_or_neighbours(a, b):
             return x.view(np.uint16)
         code = x.astype(int)
         if x.dtype == np.uint8:  # The root, and the signed ratio.
-            return code // 11, (code % 11 + 1) // 2 * (-1) ** (code % 11)
+            return np.divmod(code - 1, 11)
         return code & 1023, (code >> 10 & 31) * (-1) ** (code >> 15)
 
     for x, y in zip(*(jax.tree.leaves(jax.device_get(s)) for s in (a, b)), strict=True):

@@ -128,9 +128,10 @@ def test_shard_map_clips_by_the_global_norm(dtype, options, layout, typed, way):
     expected, state = run(adamw(**options, eps=0.01), params, grads)
     np.testing.assert_allclose(norm, state.grad_norm, rtol=1e-6)
     assert_replicas_are_identical(result)
+    # Pieces draw other bits than the whole leaf. In packed8, that is worth a few steps.
+    steps = 1e-4 if dtype == "float32" else 4 if options.get("moments") == "packed8" else 1
     for x, y in zip(*map(jax.tree.leaves, helpers.wide((result, expected))), strict=True):
-        slack = 3 * float(jnp.finfo(dtype).eps)  # Pieces draw other bits than the whole leaf.
-        np.testing.assert_allclose(x, y, rtol=slack, atol=1e-6 if dtype == "float32" else 0.01)
+        np.testing.assert_allclose(x, y, rtol=3 * float(jnp.finfo(dtype).eps), atol=0.01 * steps)
 
 
 def test_pmap_pieces_share_no_bits_and_skip_together():
