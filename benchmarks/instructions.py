@@ -50,10 +50,10 @@ def kernels(moments: str, sharding: NamedSharding) -> list[list[str]]:
     return found
 
 
-def stored_bytes(opcodes: list[str]) -> int:
-    """What one thread writes. A store is `STG.E`, of 32 bits, or names its width: `STG.E.64`."""
+def stores(opcodes: list[str]) -> list[int]:
+    """The bytes of each. A store is `STG.E`, of 32 bits, or names its width: `STG.E.64`."""
     widths = [re.findall(r"\d+", opcode) for opcode in opcodes if opcode.startswith("STG")]
-    return sum(int(width[0]) // 8 if width else 4 for width in widths)
+    return [int(width[0]) // 8 if width else 4 for width in widths]
 
 
 def main() -> None:
@@ -70,9 +70,9 @@ def main() -> None:
         weight = jax.ShapeDtypeStruct((1000,), FORMATS[moments])
         state = jax.eval_shape(peers.our_tx(True, moments=moments).init, weight)
         written = sum(x.dtype.itemsize for x in jax.tree.leaves((weight, state)) if x.size == 1000)
-        # The update's kernel writes the most. It has no loop, so each instruction runs once.
-        update = max(kernels(moments, sharding), key=lambda k: (stored_bytes(k), len(k)))
-        elements = stored_bytes(update) / written
+        # Only the update's kernel has wide stores. It has no loop, so each instruction runs once.
+        update = max(kernels(moments, sharding), key=lambda k: (max(stores(k)), sum(stores(k))))
+        elements = sum(stores(update)) / written
         count = len(update) / elements
         rows.append(
             {

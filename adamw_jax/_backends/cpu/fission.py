@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 BLOCK = 256
 """In elements. What one part hands to the next stays in the first-level cache."""
-_PART = 24  # About so many instructions.
+_PART = 18  # About so many instructions.
 _NAME = re.compile(r"%\w+")
 # These read an input, or spread the index over the lanes. To repeat that beats handing it on.
 _REPEATED = ("getelementptr", "load", "trunc i64", "insertelement", "shufflevector")
