@@ -30,6 +30,7 @@ def squares(x: jax.Array) -> Arrays:
     return {"plain": plain, "shrunk": shrunk}
 
 
+@jax.jit  # Outside `jit`, each small operation would be a call of its own.
 def norm(sums: Arrays) -> jax.Array:
     """From the totals of `squares`."""
     overflowed = sums["plain"] == np.inf
@@ -40,6 +41,7 @@ def norm(sums: Arrays) -> jax.Array:
     return root / jnp.where(overflowed, jnp.asarray(_SHRINK, root.dtype), 1)
 
 
+@jax.jit
 def to_stored(norm: jax.Array) -> jax.Array:
     narrow = norm.astype(np.float32)
     return jnp.where(jnp.isfinite(narrow), narrow, NOT_FINITE)

@@ -100,7 +100,7 @@ def total(x: Operands, queue: Mapping[Stage, Step], reduction: Reduction) -> dic
     """
     rule = _Bound(None, Rule(_sum_terms, options={"terms": reduction.terms}))
     by_layer = reduction.scope is Scope.LAYER
-    names = jax.eval_shape(reduction.terms, jax.ShapeDtypeStruct((), np.float32))
+    names = _names(reduction.terms)
     totals: dict[str, Any] = {name: {} if by_layer else jnp.float32(0) for name in names}
     for batch, rules in _batches(x, queue, apply=False):
         for name, value in batch.run([*rules, rule], None, Use.IN_PLACE, by_layer).items():
@@ -110,6 +110,11 @@ def total(x: Operands, queue: Mapping[Stage, Step], reduction: Reduction) -> dic
                 dtype = wider(value.dtype, totals[name].dtype)
                 totals[name] = totals[name].astype(dtype) + value.astype(dtype)
     return totals
+
+
+@functools.lru_cache(maxsize=64)  # Outside `jit`, every `update` asks.
+def _names(terms: Any) -> list[str]:
+    return list(jax.eval_shape(terms, jax.ShapeDtypeStruct((), np.float32)))
 
 
 def _sum_terms(update: jax.Array, terms: Any) -> Result:

@@ -19,6 +19,7 @@ from adamw_jax._leaves.tree import is_hole
 
 MAX_SKIPS_IN_A_ROW = 100
 """After these a NaN is let through, so that a dead run shows in its loss instead of idling."""
+_next_count = jax.jit(optax.safe_increment)
 
 
 class Runner:
@@ -92,7 +93,7 @@ class Runner:
             for i in resting:
                 if field.at_rest is not None and not is_hole(old := x.stored[field.name][i]):
                     x.stored[field.name][i] = jnp.full_like(old, field.at_rest)
-        new = {"count": self.unless_skipped(optax.safe_increment(x.count), x.count)}
+        new = {"count": self.unless_skipped(_next_count(x.count), x.count)}
         for field, value in self._written.items():
             old = getattr(state, field.name)
             new[field.name] = (
