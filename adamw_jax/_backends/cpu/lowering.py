@@ -18,6 +18,11 @@ from adamw_jax._backends.kernel import Kernel, Use
 
 Typed = tuple[Any, Any]
 """An MLIR value and its abstract value."""
+_FEWEST_PARTIALS = 1024
+"""XLA cannot see into a loop, and runs a program of under 1,000 operations on Python's own thread.
+
+Summing these is enough for it to dispatch the step in the background, as it does Optax's.
+"""
 
 
 def lower(
@@ -70,6 +75,8 @@ def lower(
             avals[result] = reshaped(avals[result], args[given][1].shape)
         if sum_avals:  # The loop adds to partial sums, which start as zeros.
             own = runtime.layers_of_partials(table, [layers[i] for i in part])
+            if not (partials or kernel.sums_by_layer):
+                own = np.pad(own, (0, max(_FEWEST_PARTIALS - len(own), 0)), "edge")
             owners.append(own + sum(layers[: part[0]]))
             zeros = [reshaped(aval, own.shape) for aval in sum_avals]
             aliases |= {len(args) + j: len(places) + j for j in range(len(zeros))}
