@@ -5,10 +5,13 @@ It needs what `compile_h100` needs, and the CUDA toolkit's `cuobjdump` and `nvdi
 
 import argparse
 import collections
+import os
 import re
 import subprocess
 import tempfile
 from pathlib import Path
+
+os.environ["JAX_PLATFORMS"] = "cpu"
 
 import jax
 from jax.experimental import topologies
