@@ -102,6 +102,9 @@ class FusedRule:
             for name, value in result.state.items():
                 field = dict(part.slots)[name]
                 old, value = inputs[f"state/{field.name}"], value.astype(field.dtype)
+                if field.when_held and "hold" in inputs:
+                    held = field.when_held(old, own)
+                    old = held if scalars["skip"] is None else jnp.where(scalars["skip"], old, held)
                 outputs[f"state/{field.name}"] = (
                     value if field.written_when_skipped else unless_skipped(value, old)
                 )

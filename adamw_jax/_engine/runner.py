@@ -162,10 +162,13 @@ class Runner:
 
     def _undo(self, flags: ByLeaf) -> None:
         """Takes back what was stored before a verdict was known."""
-        fields = (field for stage in self.x.plan.stages for field in stage.fields())
-        for field in fields:
+        for stage, field in ((s, field) for s in self._steps for field in s.fields()):
             if field.scope is not Scope.TREE and not field.written_when_skipped:
                 new, old = self.x.stored[field.name], self._old[field.name]
                 for i, flag in flags.items():
                     if new[i] is not old[i] and flag.ndim <= new[i].ndim:
-                        new[i] = jnp.where(leading(flag, new[i].shape), old[i], new[i])
+                        kept = old[i]
+                        if field.when_held:
+                            held = field.when_held(kept, self._steps[stage].scalars)
+                            kept = self.unless_skipped(held, kept)
+                        new[i] = jnp.where(leading(flag, new[i].shape), kept, new[i])

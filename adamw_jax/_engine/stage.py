@@ -40,6 +40,8 @@ class Field(NamedTuple):
         start: The first value. For elements it may be a function of `(weight, master)`, where
             the master is the weight before it was cast, if that is known, and else the weight.
         written_when_skipped: A skipped step keeps the field's new value, not its old one.
+        when_held: What a held layer's elements become, from their old values and the stage's
+            scalars, if the field's meaning changes with the step. None keeps them.
         at_rest: What a field for layers becomes for a leaf with no gradient. None keeps it.
         combine: Lets several stages of a chain write this field, and merges their values.
     """
@@ -50,6 +52,7 @@ class Field(NamedTuple):
     shape: tuple[int, ...] = ()
     start: float | Callable[[jax.Array, jax.Array], jax.Array] = 0
     written_when_skipped: bool = False
+    when_held: Callable[[jax.Array, Mapping[str, Any]], jax.Array] | None = None
     at_rest: float | None = None
     combine: Callable[[jax.Array, jax.Array], jax.Array] | None = None
 

@@ -75,6 +75,11 @@ def pack(k: jax.Array, q: jax.Array) -> jax.Array:
     return jnp.minimum(11 * k + (q + TOP + 1).astype(np.uint32), _NAN).astype(np.uint8)
 
 
+def one_root_lower(packed: jax.Array) -> jax.Array:
+    """Zero, NaN and the smallest root stay as they are."""
+    return jnp.where((packed > 11) & (packed < _NAN), packed - 11, packed)
+
+
 def decode(packed: jax.Array, *shifts: jax.Array) -> tuple[jax.Array, jax.Array]:
     m, v = unpack(packed)
     # Under `vmap` and `pmap`, the shifts have the codes' leading axes.

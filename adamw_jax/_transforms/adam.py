@@ -118,6 +118,11 @@ def formula_at(t: jax.Array, hyper: Hyperparams, *, exact: bool) -> Formula:
     return Formula(first, second, m_scale, g_scale, eps, eps_root)
 
 
+def _moment(name: str, dtype: Any = np.float32) -> Field:
+    when_held = adam_packed8.held if name == "packed8" else None
+    return Field(name, Scope.ELEMENT, dtype, when_held=when_held)
+
+
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Adam(Stage):
     group_settings = ("b1", "b2", "eps", "moments")
@@ -198,11 +203,11 @@ class Adam(Stage):
         formats = {self.format(group) for group in self._live_groups()}
         names = sorted(f.field(slot, self.format(None)) for f in formats for slot in f.slots)
         shared = adam_packed8.SHIFTS if self._packed8_betas() else []
-        return [*(Field(name, Scope.ELEMENT) for name in names), *shared]
+        return [*(_moment(name) for name in names), *shared]
 
     def slots(self, setting: tuple[Group | None], dtype: np.dtype) -> dict[str, Field]:
         f, main = self.format(setting[0]), self.format(None)
-        return {s: Field(f.field(s, main), Scope.ELEMENT, f.dtype(s, dtype)) for s in f.slots}
+        return {s: _moment(f.field(s, main), f.dtype(s, dtype)) for s in f.slots}
 
     def settings(self, tree: Tree, groups: Sequence[Group | None]) -> list[tuple[Group | None]]:
         for i in tree.floats:

@@ -7,6 +7,7 @@ decays, so decay needs no rounding, and its levels follow v's bias correction.
 No saved state depends on this file. Its constants are tuned against `benchmarks.formats`.
 """
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -56,14 +57,11 @@ class Terms(NamedTuple):
 
 def move_grid(step: Step, b1: Number, b2: Number) -> Prepared:
     old_root, old_ratio = map(step.read, SHIFTS)
-    b1, b2 = _grid_beta(b1), _grid_beta(b2)
-    # The codes of a leaf that sits this step out would go stale on a grid that had moved.
-    decay = 0 if step.some_rest else jnp.log2(scalar(b2, old_root.dtype)) / 2
+    decay = jnp.log2(scalar(_grid_beta(b2), old_root.dtype)) / 2
     root = jnp.mod(old_root + decay + 0.5, 2) - 0.5  # On reaching the next root, it starts over.
-    spacing = (
-        _tuned(b2, _DEBT_PER_LEVEL) * scalar((1 - b1) / b1, root.dtype) / packed8.RATIO_PER_LEVEL
-    )
-    ratio = jnp.log2(spacing) - jnp.log2(filled(b2, step.count.astype(root.dtype) + 1)) / 2
+    if step.some_rest:  # The codes of a leaf that sits this step out would go stale.
+        root = old_root
+    ratio = ratio_shift(b1, b2, step.count.astype(root.dtype) + 1)
     scalars = {
         "root_scale": jnp.exp2(root),
         "ratio_per_level": jnp.exp2(ratio) * packed8.RATIO_PER_LEVEL,
@@ -71,6 +69,18 @@ def move_grid(step: Step, b1: Number, b2: Number) -> Prepared:
         "ratio_change": jnp.exp2(old_ratio - ratio),
     }
     return Prepared(scalars, dict(zip(packed8.SHIFTS, (root, ratio), strict=True)))
+
+
+def ratio_shift(b1: Number, b2: Number, t: jax.Array) -> jax.Array:
+    """After step `t`, from 1."""
+    b1, b2 = _grid_beta(b1), _grid_beta(b2)
+    spacing = _tuned(b2, _DEBT_PER_LEVEL) * scalar((1 - b1) / b1, t.dtype) / packed8.RATIO_PER_LEVEL
+    return jnp.log2(spacing) - jnp.log2(filled(b2, t)) / 2
+
+
+def held(packed: jax.Array, scalars: Mapping[str, Any]) -> jax.Array:
+    """When the grid starts over, a code that stayed would stand for four times the root."""
+    return jnp.where(scalars["root_change"] < 0.5, packed8.one_root_lower(packed), packed)
 
 
 def on_the_grid(
@@ -104,7 +114,7 @@ def on_the_grid(
         eps_root=None,
     )
     terms = Terms(gain * debt * ratio_per_level, slope, packed8.FINE - slope * _WRITTEN_OFF)
-    return {"adam": adam, "terms": terms}
+    return {"adam": adam, "terms": terms, "root_change": root_change}
 
 
 def _grid_beta(beta: Any) -> Any:

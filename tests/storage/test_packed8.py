@@ -95,6 +95,33 @@ def test_a_leaf_with_no_gradient_keeps_its_v():
     np.testing.assert_array_equal(aj.get_moments(after).nu["b"], aj.get_moments(before).nu["b"])
 
 
+@pytest.mark.parametrize("clip_first", [True, False])
+@each_way
+def test_a_held_leaf_keeps_its_moments_when_the_grid_starts_over(way, clip_first):
+    members = [aj.clip_per_leaf(), aj.scale_by_adam(moments="packed8")][:: 1 if clip_first else -1]
+    tx, ones = aj.chain(*members, aj.scale_by_lr(1.0)), dict.fromkeys("ab", jnp.ones(100))
+    state = repeat(tx, ones, ones, 12, way)[1]
+    for starts_over in (False, True):
+        new = repeat(tx, ones, ones | {"a": ones["a"] * jnp.nan}, 1, way, state=state)[1]
+        assert (new.packed8_root_shift > state.packed8_root_shift) == starts_over
+        before, after = aj.get_moments(state), aj.get_moments(new)
+        # They follow the grid by one step: v decays once, and the levels narrow a little.
+        np.testing.assert_allclose(after.nu["a"], 0.95 * before.nu["a"], rtol=1e-5)
+        np.testing.assert_allclose(after.mu["a"], 0.95 * before.mu["a"], rtol=0.01)
+        state = new
+
+
+@pytest.mark.parametrize("place", [0, 1, 2])
+def test_a_step_that_is_both_held_and_skipped_leaves_the_codes_alone(place):
+    members = [aj.scale_by_adam(moments="packed8"), aj.clip_per_leaf()]
+    members.insert(place, aj.skip_spikes())
+    tx, ones = aj.chain(*members), jnp.ones(100)
+    _, before = repeat(tx, ones, ones, 13)  # The grid starts over at the next step.
+    _, after = repeat(tx, ones, ones * jnp.nan, 1, state=before)
+    assert after.count == 13
+    np.testing.assert_array_equal(after.packed8, before.packed8)
+
+
 def test_a_conversion_keeps_the_mean_step_of_a_leaf_whose_moments_are_all_alike():
     ones, tx = jnp.ones(10_000), aj.adam(1.0, moments="packed8")
     for size in (1.1, 1.9, 3.5):
