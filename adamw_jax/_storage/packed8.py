@@ -22,7 +22,7 @@ from adamw_jax._storage.floats import (
 )
 from adamw_jax._storage.noise import Noise, Quantity
 
-SHIFTS = ("packed8_root_shift", "packed8_ratio_shift")
+ROOT_SHIFT, RATIO_SHIFT = SHIFTS = ("packed8_root_shift", "packed8_ratio_shift")
 """The fields of the state that hold them."""
 
 SMALLEST_ROOT, LARGEST_ROOT = 2.0**-30, 2.0**14
@@ -30,8 +30,8 @@ RATIO_PER_LEVEL = 0.2
 FINE, TOP, TOP_LEVEL = 4, 5, 14
 """Up to `FINE`, q is the level. A q of `TOP` stands for `TOP_LEVEL`."""
 
-_ROOT_SHIFT = 24  # From one root to the next, the exponent goes up by two.
-_ROOT_MASK = np.uint32(0xFF << _ROOT_SHIFT)
+_ROOT_BIT = 24  # From one root to the next, the exponent goes up by two.
+_ROOT_MASK = np.uint32(0xFF << _ROOT_BIT)
 _NAN = 254
 _FIXED_POINT = 192.0  # Added to a small float, it leaves 16 bits of the fraction in the pattern.
 
@@ -40,10 +40,10 @@ def unpack(packed: jax.Array) -> tuple[jax.Array, jax.Array]:
     """`level * root` and `root^2`, with no shifts."""
     code = packed.astype(np.uint32)
     # (code + 10) // 11, in the place of a float's exponent. So code 0 gives a root of 0.
-    steps = (code + 10) * np.uint32(2**_ROOT_SHIFT // 11 + 1) & _ROOT_MASK
+    steps = (code + 10) * np.uint32(2**_ROOT_BIT // 11 + 1) & _ROOT_MASK
     root = from_bits(steps) * np.float32(SMALLEST_ROOT * 2**125)
     root = jnp.where(root > LARGEST_ROOT, np.float32("nan"), root)
-    q = (code + TOP - 11 * (steps >> _ROOT_SHIFT)).astype(np.int32).astype(np.float32)
+    q = (code + TOP - 11 * (steps >> _ROOT_BIT)).astype(np.int32).astype(np.float32)
     stretch = TOP_LEVEL - FINE
     return (stretch * q - (stretch - 1) * within(q, FINE)) * root, root * root
 
@@ -55,8 +55,8 @@ def rounded_root(root: jax.Array, noise: Noise) -> tuple[jax.Array, jax.Array]:
     leaves the mean of 1 / root right, and so the mean step.
     """
     steps = to_bits(at_most(root, LARGEST_ROOT)) - pattern(SMALLEST_ROOT)
-    steps = steps + (noise(Quantity.NU) >> 32 - _ROOT_SHIFT) & _ROOT_MASK
-    return steps >> _ROOT_SHIFT, from_bits(pattern(1 / SMALLEST_ROOT) - steps)
+    steps = steps + (noise(Quantity.NU) >> 32 - _ROOT_BIT) & _ROOT_MASK
+    return steps >> _ROOT_BIT, from_bits(pattern(1 / SMALLEST_ROOT) - steps)
 
 
 def rounded_q(size: jax.Array, sign: jax.Array, noise: Noise) -> jax.Array:

@@ -14,7 +14,7 @@ from adamw_jax._engine.plan import Plan, recording_plans
 from adamw_jax._engine.stage import Phase, Scope, Stage
 from adamw_jax._engine.state import MARKER, State
 from adamw_jax._leaves.tree import PyTree, Tree, is_hole, nearest, unboxed
-from adamw_jax._tools import betas, moments, nodes, windows
+from adamw_jax._tools import betas, moments, nodes, packed8_grid, windows
 
 
 def convert_state(
@@ -55,7 +55,8 @@ def convert_state(
     stages = [stage for plan in plans for stage in plan.stages]
     if master is not None:
         fresh = _started_from(master, params, stages, fresh)
-    result = _carry(fill(_on_the_old_grid(fresh, state), count, saved, params), state, stages)
+    fresh = packed8_grid.fitted(fresh, int(count), new_betas, state)
+    result = _carry(fill(fresh, count, saved, params), state, stages)
     if master is not None:  # The low bits are the master's, whatever the old state held.
         result = _started_from(master, params, _roundings(plans), result)
     windows.check_each_will_close(tx, result, params)
@@ -108,19 +109,6 @@ def fill(fresh: PyTree, count: Any, saved: Mapping[str, Arrays], params: PyTree)
         return moments.write(node, saved, tree) | step
 
     return nodes.replace(fresh, new_fields)
-
-
-def _on_the_old_grid(fresh: PyTree, old: PyTree) -> PyTree:
-    """Takes over what a format's elements share, so that their moments are not rounded again."""
-
-    def shared(node: Any) -> dict[str, PyTree]:
-        return {f: getattr(node, f) for format_ in moments.formats(node) for f in format_.shared}
-
-    saved = collections.ChainMap(*map(shared, moments.adam_nodes(old)))
-    return nodes.replace(
-        fresh,
-        lambda node: {f: nodes.overlay(x, saved[f]) for f, x in shared(node).items() if f in saved},
-    )
 
 
 def _carry(state: PyTree, old: PyTree, stages: Sequence[Stage]) -> PyTree:

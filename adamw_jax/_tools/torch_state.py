@@ -9,7 +9,7 @@ import optax
 
 from adamw_jax._engine.plan import recording_plans
 from adamw_jax._leaves.tree import PyTree, Tree
-from adamw_jax._tools import betas, moments, torch_dict, torch_layout, windows
+from adamw_jax._tools import betas, moments, packed8_grid, torch_dict, torch_layout, windows
 from adamw_jax._tools.convert import fill
 from adamw_jax._tools.inspection import Treatment, treatments
 from adamw_jax._tools.torch_dict import KEYS, Entry, Names
@@ -69,8 +69,9 @@ def from_torch(
                 "steps taken."
             )
         return fresh
-    saved = betas.corrected(saved, count, _betas(entries), betas.of(tx, plans, fresh, params))
-    return fill(fresh, count, saved, params)
+    new_betas = betas.of(tx, plans, fresh, params)
+    saved = betas.corrected(saved, count, _betas(entries), new_betas)
+    return fill(packed8_grid.fitted(fresh, count, new_betas), count, saved, params)
 
 
 def to_torch(

@@ -9,7 +9,7 @@ import pytest
 import adamw_jax as aj
 from adamw_jax._storage import packed8
 from benchmarks.formats import GRADIENTS, compare
-from tests.helpers import each_way, repeat, run, wide
+from tests.helpers import assert_same_run, each_way, repeat, run, wide
 
 SHIFTS = jnp.float32([0.3, 1.5])
 ROOT_SCALE, RATIO_SCALE = 2 ** np.float64(SHIFTS)
@@ -129,6 +129,29 @@ def test_a_conversion_keeps_the_mean_step_of_a_leaf_whose_moments_are_all_alike(
         found = aj.get_moments(aj.convert_state(tx, state, ones))
         assert np.mean(found.nu**-0.5) == pytest.approx(1 / size, rel=0.03)
         assert np.mean(found.mu / np.sqrt(found.nu)) == pytest.approx(1, rel=0.03)
+
+
+@pytest.mark.parametrize("old_format", ["float32", "packed8"])
+@pytest.mark.parametrize(("old_b2", "b2"), [(0.999, 0.999), (0.95, 0.999), (0.999, 0.95)])
+def test_a_young_run_keeps_its_momentum_through_a_conversion(old_format, old_b2, b2):
+    """At step 10 with b2=0.999, m / sqrt(v) is 6.5, which the levels of a grown run cannot hold."""
+    grads, old_tx = jnp.logspace(-4, -2, 4096), aj.adam(1.0, b2=old_b2, moments=old_format)
+    _, state = repeat(old_tx, grads, grads, 10)
+    found = aj.get_moments(
+        aj.convert_state(aj.adam(1.0, b2=b2, moments="packed8"), state, grads, old_tx)
+    )
+    exact = (1 - 0.9**10) / (1 - b2**10) ** 0.5
+    assert np.mean(found.mu / np.sqrt(found.nu)) == pytest.approx(exact, rel=0.15)
+
+
+def test_a_conversion_leaves_each_adam_of_a_partition_on_its_own_grid():
+    adams = {b2: aj.adam(1.0, b2=b2, moments="packed8") for b2 in (0.95, 0.999)}
+    tx, ones = (
+        optax.partition(adams, {"a": 0.95, "b": 0.999}),
+        dict.fromkeys("ab", jnp.ones(4096)),
+    )
+    _, state = repeat(tx, ones, ones, 10)
+    assert_same_run(aj.convert_state(tx, state, ones, tx), state, flips=0)
 
 
 def test_the_moments_of_a_batch_of_states_are_each_ones_own():
