@@ -11,6 +11,7 @@ import optax
 
 from adamw_jax._backends import Arrays
 from adamw_jax._dtypes import dtype_of
+from adamw_jax._engine.memory import brought_in
 from adamw_jax._engine.state import State
 from adamw_jax._leaves.tree import PyTree, Tree, is_hole, merged, nearest, unboxed
 from adamw_jax._storage.formats import Format, formats_in
@@ -74,7 +75,7 @@ def read(state: PyTree) -> tuple[jax.Array, dict[str, PyTree]]:
     parts: dict[str, list[PyTree]] = {}
     for node in nodes:
         for format_, fields in formats(node).items():
-            columns = {slot: Tree(getattr(node, field)) for slot, field in fields.items()}
+            columns = {slot: Tree(brought_in(getattr(node, f))) for slot, f in fields.items()}
             tree = next(iter(columns.values()))
             shared = _shared(format_, node)
             decoded = [
@@ -93,7 +94,7 @@ def read(state: PyTree) -> tuple[jax.Array, dict[str, PyTree]]:
 
 
 def _shared(format_: Format, node: Any) -> list[jax.Array]:
-    return [jnp.asarray(unboxed(getattr(node, field))) for field in format_.shared]
+    return [brought_in(jnp.asarray(unboxed(getattr(node, field)))) for field in format_.shared]
 
 
 def by_path(trees: Mapping[str, PyTree]) -> dict[str, Arrays]:

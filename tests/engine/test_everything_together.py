@@ -163,6 +163,22 @@ def test_state_in_host_memory_gives_the_same_weights_and_stays_there(accumulatin
     assert_same_bits(*ends)
 
 
+@helpers.needs_host_memory
+@pytest.mark.parametrize("new", ["float32", "bfloat16", "packed8"])
+@pytest.mark.parametrize("old", ["float32", "packed16", "packed8"])
+def test_a_state_in_host_memory_is_read_and_converted_as_one_on_the_device(old, new):
+    _, params, grads = problem("float32")
+    tx, results = everything(moments=old), []
+    for kind in ("pinned_host", "device"):
+        state = aj.init_sharded(tx, params, memory_kind=kind)
+        for step in range(3):
+            state = aj.step(tx, at(grads, step), state, params)[1]
+        converted = aj.convert_state(everything(moments=new), state, params, tx)
+        results.append((aj.get_moments(state), converted))
+    assert_same_bits(*results)
+    assert {x.sharding.memory_kind for x in jax.tree.leaves(results[0])[1:]} == {"device"}
+
+
 def test_summary_shows_each_of_them():
     table = aj.summary(everything(), jax.eval_shape(lambda: problem("float32")[1]))
     row = next(line for line in table.splitlines() if line.startswith("head"))
