@@ -79,6 +79,8 @@ def _host() -> Host | None:
         # Several registers of float32, whose chains of instructions overlap: four on AVX-512 and
         # NEON, and two on AVX2, which has half as many registers.
         lanes=64 if features.get("avx512bw") else 16,
+        # In instructions. More registers hold more constants. Tuned on Zen 5 and on Zen 3.
+        part_length=40 if features.get("avx512bw") else 18,
         converts_float16=features.get("f16c") or platform.machine() in ("aarch64", "arm64"),
         converts_bfloat16=features.get("avx512bf16", False),
     )

@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 
 BLOCK = 256
 """In elements. What one part hands to the next stays in the first-level cache."""
-_PART = 18  # About so many instructions.
 _NAME = re.compile(r"%\w+")
 # These read an input, or spread the index over the lanes. To repeat that beats handing it on.
 _REPEATED = ("getelementptr", "load", "trunc i64", "insertelement", "shufflevector")
@@ -44,7 +43,7 @@ def hoist(body: Instructions) -> tuple[list[str], Instructions]:
 
 
 def cut(
-    body: Instructions, effects: Sequence[str], types: Mapping[str, str]
+    body: Instructions, effects: Sequence[str], types: Mapping[str, str], part_length: int
 ) -> tuple[list[str], list[list[str]]]:
     """The buffers between the parts, and each part's lines. The last part has the `effects`.
 
@@ -53,7 +52,7 @@ def cut(
     """
     again = {name: text for name, text in body.items() if text.startswith(_REPEATED)}
     names = [name for name in body if name not in again]
-    starts = _starts(names, body, effects, types)
+    starts = _starts(names, body, effects, types, part_length)
     parts = [names[a:b] for a, b in zip(starts, [*starts[1:], len(names)], strict=True)]
 
     texts = [[f"{name} = {body[name]}" for name in part] for part in parts]
@@ -80,22 +79,26 @@ def cut(
 
 
 def _starts(
-    names: Sequence[str], body: Instructions, effects: Sequence[str], types: Mapping[str, str]
+    names: Sequence[str],
+    body: Instructions,
+    effects: Sequence[str],
+    types: Mapping[str, str],
+    aim: int,
 ) -> list[int]:
-    """Where the parts start: about every `_PART` instructions, where fewest values are in use."""
+    """Where the parts start: about every `aim` instructions, where fewest values are in use."""
     last_use = {x: i for i, name in enumerate(names) for x in _NAME.findall(body[name])}
     last_use |= dict.fromkeys(_reads(effects), len(names))
     before = [0]
     for name in names:
         before.append(before[-1] + (not body[name].startswith("bitcast")))
     starts = [0]
-    while before[-1] - before[starts[-1]] > 1.5 * _PART:
+    while before[-1] - before[starts[-1]] > 1.5 * aim:
         options = []
         for i in range(starts[-1], len(names)):
             length = before[i] - before[starts[-1]]
             live = [name for name in names[:i] if last_use[name] >= i]
-            if length >= 0.7 * _PART and all(name in types for name in live):
-                options.append((max(length, 1.3 * _PART), len(live), abs(length - _PART), i))
+            if length >= 0.7 * aim and all(name in types for name in live):
+                options.append((max(length, 1.3 * aim), len(live), abs(length - aim), i))
         if not options:
             break
         starts.append(min(options)[-1])

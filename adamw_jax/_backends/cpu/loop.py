@@ -79,7 +79,8 @@ def _body(kernel: Kernel, code: Translator) -> str:
     body, effects = fission.simplify(lines[start:], effects)
     invariant, body = fission.hoist(body)
     fit = {name: d for name, d in code.results.items() if d.kind != "b" and d.itemsize <= 4}
-    buffers, parts = fission.cut(body, effects, {name: code.type(d) for name, d in fit.items()})
+    types = {name: code.type(d) for name, d in fit.items()}
+    buffers, parts = fission.cut(body, effects, types, code.cpu.part_length)
     lines[start:] = [*buffers, *invariant, *_loops(kernel, code, parts)]
 
     counts = f"<{code.lanes} x i1> " + emit(f"icmp ult {code.typed(ramp)}, {valid.name}")

@@ -34,6 +34,7 @@ _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 
 class Cpu(NamedTuple):
     lanes: int
+    part_length: int
     converts_float16: bool
     converts_bfloat16: bool
 
