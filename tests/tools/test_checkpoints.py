@@ -133,7 +133,11 @@ def test_another_format_is_an_error_and_converts_on_request(old, tmp_path):
             (m, v), (old_m, old_v) = ((x.mu["dense"], x.nu["dense"]) for x in (after, before))
             assert np.all(np.abs(np.log2(v["kernel"] / old_v["kernel"])) <= 4)
             ratios = [x["kernel"] / np.sqrt(y["kernel"]) for x, y in ((m, v), (old_m, old_v))]
-            assert np.all(np.abs(ratios[0] - ratios[1]) < np.where(abs(ratios[1]) < 0.8, 0.2, 2))
+            # The levels are those of a run that was in packed8 all along.
+            _, native = run(tx, random_tree(0, "bfloat16"), random_tree(1, steps=5))
+            levels, old_levels = np.array(ratios) / (0.2 * 2**native.packed8_ratio_shift)
+            np.testing.assert_allclose(levels, np.round(levels), atol=1e-4)
+            assert np.all(np.abs(levels - old_levels) < np.where(abs(old_levels) < 4, 1, 10))
             continue
         np.testing.assert_allclose(
             after.nu["dense"]["kernel"], before.nu["dense"]["kernel"], rtol=0.07
