@@ -65,6 +65,19 @@ def _sample(contender: Contender, steps: int) -> float:
     return (time.perf_counter() - start) / steps
 
 
+def _settle() -> None:
+    """Waits until this process is idle, or for a second.
+
+    After a result is ready, threads go on spinning, and XLA frees the temporaries. A gigabyte of
+    those can take a core from the next contender for the whole of its turn.
+    """
+    for _ in range(50):
+        before = time.process_time()
+        time.sleep(0.02)
+        if time.process_time() - before < 0.004:
+            return
+
+
 def race(contenders: Mapping[str, Contender], rounds: int) -> dict[str, np.ndarray]:
     """Milliseconds a step. Each round samples every contender, so that noise hits all alike."""
     steps = {}
@@ -74,7 +87,7 @@ def race(contenders: Mapping[str, Contender], rounds: int) -> dict[str, np.ndarr
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, contender in contenders.items():
-            time.sleep(0.01)  # The last contender's threads may still be spinning.
+            _settle()
             samples[name].append(1e3 * _sample(contender, steps[name]))
     return {name: np.array(times) for name, times in samples.items()}
 
