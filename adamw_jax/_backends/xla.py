@@ -33,8 +33,10 @@ def run(
     ]
 
     def join(parts: Sequence[jax.Array]) -> jax.Array:
-        if by_rows:  # Without the barrier, XLA would sum each part by itself again.
-            return lax.optimization_barrier(jnp.concatenate(parts)).sum()
+        if by_rows:
+            # Without the first barrier, XLA would read a leaf once for each of its sums. Without
+            # the second, it would sum each part by itself again.
+            return lax.optimization_barrier(jnp.concatenate(lax.optimization_barrier(parts))).sum()
         return jnp.concatenate(parts) if kernel.sums_by_layer else functools.reduce(jnp.add, parts)
 
     sums = [join(parts) for parts in zip(*(sums for _, sums in results), strict=True)]
