@@ -1,3 +1,8 @@
+import os
+
+# JAX would take most of a GPU, and leave none for the other processes of `pytest -n`.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
 import jax
 import pytest
 

@@ -38,6 +38,12 @@ def has_host_memory():
     return jax.__version_info__ >= (0, 10, 2) or jax.default_backend() != "cpu"
 
 
+def cpu_mesh(shape, kind=jax.sharding.AxisType.Auto):
+    """Of simulated devices, which a machine with one GPU has too."""
+    names = ("x", "y")[: len(shape)]
+    return jax.make_mesh(shape, names, (kind,) * len(shape), devices=jax.devices("cpu"))
+
+
 def random_tree(seed=0, dtype="float32", steps=None, shapes=SHAPES):
     rng, lead = np.random.default_rng(seed), () if steps is None else (steps,)
     return jax.tree.map(

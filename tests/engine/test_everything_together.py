@@ -104,7 +104,7 @@ def test_both_nnx_optimizers_give_the_same_run(nnx):
 )
 def test_sharded_jit_with_zero_gives_the_same_run(kind, name, way):
     options, params, grads = problem(name)
-    tx, mesh = everything(**options), jax.make_mesh((2, 2), ("x", "y"), (kind,) * 2)
+    tx, mesh = everything(**options), helpers.cpu_mesh((2, 2), kind)
     placed = jax.device_put(params, jax.tree.map(lambda s: NamedSharding(mesh, s), SPECS))
     state = aj.init_sharded(tx, placed, zero_axis="y")
     assert_same_end(run(tx, placed, jax.device_get(grads), way, state), run(tx, params, grads, way))
@@ -113,10 +113,7 @@ def test_sharded_jit_with_zero_gives_the_same_run(kind, name, way):
 @pytest.mark.parametrize("typed", [True, False], ids=["types", "specs"])
 def test_shard_map_sums_the_pieces_of_each_layer(typed):
     options, params, grads = problem("float32")
-    tx, mesh = (
-        everything(specs=None if typed else SPECS),
-        jax.make_mesh((2,), ("x",), (AxisType.Auto,)),
-    )
+    tx, mesh = everything(specs=None if typed else SPECS), helpers.cpu_mesh((2,))
 
     def local(params, grads):
         params, state = run(tx, params, grads)

@@ -100,7 +100,7 @@ def test_step_takes_an_unfiltered_equinox_model(tx):
 
 
 def test_update_leaves_replicated_weights_so_under_zero_with_scattered_gradients():
-    mesh = jax.make_mesh((8,), ("x",), (AxisType.Explicit,), devices=jax.devices("cpu"))
+    mesh = helpers.cpu_mesh((8,), AxisType.Explicit)
     tx, params = aj.adamw(0.1), jax.device_put(PARAMS, NamedSharding(mesh, P()))
     grads = jax.device_put(random_tree(1, steps=2), NamedSharding(mesh, P(None, "x")))
     new, _ = run(tx, params, grads, stock, aj.init_sharded(tx, params, zero_axis="x"))

@@ -39,7 +39,7 @@ each_mesh = pytest.mark.parametrize(
 
 
 def make_mesh(kind=AxisType.Auto):
-    return jax.make_mesh((2, 4), ("x", "y"), (kind, kind), devices=jax.devices("cpu"))
+    return helpers.cpu_mesh((2, 4), kind)
 
 
 def place(tree, layout, mesh, lead=()):

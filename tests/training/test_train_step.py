@@ -104,7 +104,7 @@ def test_sharded_jit_gives_the_same_step(kind, options):
     )
     params = random_tree(0, "bfloat16", shapes={"gain": (64,), "layers": {"w": (3, 8, 64)}})
     tx = aj.chain(aj.clip_per_leaf(stack="layers"), aj.adamw(0.01, moments="packed16"))
-    batch, mesh = random_tree(1, shapes=(8, 64)), jax.make_mesh((4,), ("x",), (kind,))
+    batch, mesh = random_tree(1, shapes=(8, 64)), helpers.cpu_mesh((4,), kind)
     expected = aj.train_step(tx, loss, tx.init(params), params, batch, **options)
     specs = {"gain": P(), "layers": {"w": P(None, "x")}}, P("x")
     params, batch = jax.device_put(
@@ -203,7 +203,7 @@ def test_under_shard_map_pieces_and_replicas_step_on_the_mean(typed, options):
         random_tree(0, shapes={"gain": (4,), "w": (3, 4)}),
         random_tree(1, shapes=(8, 4)),
     )
-    specs, mesh = {"gain": P("x"), "w": P()}, jax.make_mesh((2,), ("x",), (AxisType.Auto,))
+    specs, mesh = {"gain": P("x"), "w": P()}, helpers.cpu_mesh((2,))
     tx, gathering = aj.sgd(1.0, specs=specs), loss(lambda x: jax.lax.all_gather(x, "x", tiled=True))
     local = jax.shard_map(
         lambda p, b: aj.train_step(tx, gathering, tx.init(p), p, b, **options)[0],
