@@ -4,11 +4,8 @@ It needs `pip install "jax[cuda13-local]"` and the CUDA toolkit's `ptxas`. Nothi
 """
 
 import math
-import os
 import re
 from typing import Any
-
-os.environ["JAX_PLATFORMS"] = "cpu"
 
 import jax
 from jax.experimental import topologies
@@ -43,6 +40,15 @@ FORMATS = [
     ("float16", "packed16", "stochastic"),
 ]
 SMALLEST = min(map(math.prod, SHAPES.values()))
+
+
+def absent_h100(devices: int = 1) -> Mesh:
+    """A mesh to compile for. Call it before any other use of JAX, which would look for a GPU."""
+    jax.config.update("jax_platforms", "cpu")
+    topology = topologies.get_topology_desc(
+        "h100", "cuda", target_config=H100_SXM, topology=f"1x1x{devices}"
+    )
+    return Mesh(topology.devices, "x")
 
 
 def full_size_bytes(types: str) -> int:
@@ -95,10 +101,7 @@ def inspect(tx: Any, way: Any, dtype: str, sharding: NamedSharding) -> dict[str,
 
 
 def main() -> None:
-    topology = topologies.get_topology_desc(
-        "h100", "cuda", target_config=H100_SXM, topology="1x1x1"
-    )
-    sharding = NamedSharding(Mesh(topology.devices, "x"), PartitionSpec())
+    sharding = NamedSharding(absent_h100(), PartitionSpec())
     count_kernels(sharding)
     rows = []
     for clip in (True, False):

@@ -5,20 +5,16 @@ It needs what `compile_h100` needs, and the CUDA toolkit's `cuobjdump` and `nvdi
 
 import argparse
 import collections
-import os
 import re
 import subprocess
 import tempfile
 from pathlib import Path
 
-os.environ["JAX_PLATFORMS"] = "cpu"
-
 import jax
-from jax.experimental import topologies
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from benchmarks import peers, trees
-from benchmarks.compile_h100 import H100_SXM
+from benchmarks.compile_h100 import absent_h100
 from benchmarks.timing import report
 
 SHAPES = {"kernel": (4096, 4096)}
@@ -64,10 +60,7 @@ def main() -> None:
     parser.add_argument("--moments", nargs="+", choices=FORMATS, default=list(FORMATS))
     parser.add_argument("--opcodes", action="store_true", help="also count each opcode")
     args = parser.parse_args()
-    topology = topologies.get_topology_desc(
-        "h100", "cuda", target_config=H100_SXM, topology="1x1x1"
-    )
-    sharding = NamedSharding(Mesh(topology.devices, "x"), PartitionSpec())
+    sharding = NamedSharding(absent_h100(), PartitionSpec())
     rows = []
     for moments in args.moments:
         weight = jax.ShapeDtypeStruct((1000,), FORMATS[moments])
