@@ -46,12 +46,6 @@ def torch():
     return pytest.importorskip("torch")
 
 
-@pytest.fixture
-def nnx():
-    """Skips on the pairs of JAX and Flax where NNX does not import. The extras avoid those."""
-    return pytest.importorskip("flax.nnx", exc_type=ImportError)
-
-
 @pytest.fixture(autouse=True, scope="module")
 def _free_compiled_programs():
     yield

@@ -27,15 +27,8 @@ FORMATS = {
     "fp16-compensated": ("float16", {"moments": "packed16", "rounding": "compensated"}),
 }
 each_format = pytest.mark.parametrize(("dtype", "options"), FORMATS.values(), ids=FORMATS)
+# The condition is a string, since a process that imports this must be free to set its devices.
 cpu_only = pytest.mark.skipif("jax.default_backend() != 'cpu'", reason="about the CPU back end")
-# Conditions are strings, since a process that imports this must still be free to set its devices.
-needs_host_memory = pytest.mark.skipif(
-    "not helpers.has_host_memory()", reason="not on this JAX's CPU back end"
-)
-
-
-def has_host_memory():
-    return jax.__version_info__ >= (0, 10, 2) or jax.default_backend() != "cpu"
 
 
 def cpu_mesh(shape, kind=jax.sharding.AxisType.Auto):

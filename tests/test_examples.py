@@ -356,7 +356,7 @@ def test_linen(run):
     assert number("loss", run("linen_mlp.py")) < 0.01
 
 
-def test_nnx(run, nnx):
+def test_nnx(run):
     assert number("loss", run("nnx_mlp.py")) < 0.01
 
 

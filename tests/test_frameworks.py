@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from flax.core import freeze
 from flax.training import train_state
 
@@ -93,7 +94,7 @@ def nnx_model(nnx, dtype="float32"):
     return stack(jax.random.split(jax.random.key(0), 3))
 
 
-def test_nnx_states_and_masks(nnx):
+def test_nnx_states_and_masks():
     params = nnx.state(nnx_model(nnx), nnx.Param)
     masks = aj.matrices, ~aj.select("*/bias", "norm/*"), jax.tree.map(lambda x: x.ndim == 3, params)
     for mask in masks:
@@ -101,7 +102,7 @@ def test_nnx_states_and_masks(nnx):
         assert decayed_ranks(nnx.as_pure(params), mask=mask) == [[3], [2, 2, 2]]
 
 
-def test_a_live_nnx_run_moves_in_from_optax(nnx):
+def test_a_live_nnx_run_moves_in_from_optax():
     from adamw_jax.nnx import Optimizer
 
     model, tx = nnx_model(nnx), aj.adam(0.01, b2=0.999)
@@ -118,7 +119,7 @@ def test_a_live_nnx_run_moves_in_from_optax(nnx):
 
 
 @each_format
-def test_both_nnx_optimizers_give_the_numbers_of_step(nnx, dtype, options):
+def test_both_nnx_optimizers_give_the_numbers_of_step(dtype, options):
     from adamw_jax.nnx import Optimizer
 
     params = nnx.state(nnx_model(nnx, dtype), nnx.Param)

@@ -6,7 +6,7 @@ import re
 import pytest
 
 import adamw_jax as aj
-from tests.helpers import ROOT, has_host_memory
+from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 LAYERS = ["_dtypes", "_checks", "_backends", "_storage", "_leaves", "_engine", "_transforms"]
@@ -21,11 +21,8 @@ def test_every_code_block_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {}
     for block in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
-        for module, needle in (("torch", "import torch"), ("flax.nnx", "import nnx")):
-            if needle in block:
-                pytest.importorskip(module, exc_type=ImportError)
-        if "pinned_host" in block and not has_host_memory():
-            pytest.skip("This JAX has no host memory on a CPU.")
+        if "import torch" in block:
+            pytest.importorskip("torch")
         exec(compile(block, page.name, "exec"), namespace)
     assert "aj" in namespace
 

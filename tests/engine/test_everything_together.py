@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import serialization
+from flax import nnx, serialization
 from flax.training import train_state
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -79,7 +79,7 @@ def test_vmap_and_both_train_states_give_the_same_run():
         assert_same_end((state.params, state.opt_state), expected)
 
 
-def test_both_nnx_optimizers_give_the_same_run(nnx):
+def test_both_nnx_optimizers_give_the_same_run():
     from adamw_jax.nnx import Optimizer
 
     def module(tree):
@@ -143,7 +143,6 @@ def test_replicas_agree_though_their_losses_and_weights_differ():
     assert aj.metrics(at(end, 0)[1])["skipped_steps"] == 2
 
 
-@helpers.needs_host_memory
 @pytest.mark.parametrize("accumulating", [False, True])
 def test_state_in_host_memory_gives_the_same_weights_and_stays_there(accumulating):
     options, params, grads = problem("bf16-packed16")
@@ -160,7 +159,6 @@ def test_state_in_host_memory_gives_the_same_weights_and_stays_there(accumulatin
     assert_same_bits(*ends)
 
 
-@helpers.needs_host_memory
 @pytest.mark.parametrize("new", ["float32", "bfloat16", "packed8"])
 @pytest.mark.parametrize("old", ["float32", "packed16", "packed8"])
 def test_a_state_in_host_memory_is_read_and_converted_as_one_on_the_device(old, new):
@@ -196,7 +194,6 @@ def test_no_rule_of_theirs_is_left_to_xla():
     assert not helpers.xla_passes_over(text, params["layers"]["w"])
 
 
-@helpers.needs_host_memory
 def test_update_outside_jit_also_leaves_the_state_in_host_memory():
     tx, params = aj.adamw(0.1), jnp.ones((2, 2))
     updates, state = tx.update(

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -32,7 +33,6 @@ def test_a_huge_gradient_of_one_element_is_clipped(shape, backend):
     assert aj.step(tx, params + 1e25, tx.init(params), params)[0] == pytest.approx(-1)
 
 
-@helpers.needs_host_memory
 def test_weights_in_host_memory_get_a_state():
     tx = aj.adamw(0.1, rounding="compensated")
     host = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
@@ -116,7 +116,7 @@ def test_a_finite_step_raises_no_alarm_of_nans(dtype, options):
         assert np.isfinite(aj.metrics(state)["grad_norm"])
 
 
-def test_metrics_of_an_nnx_optimizers_state(nnx):
+def test_metrics_of_an_nnx_optimizers_state():
     model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
     optimizer = nnx.Optimizer(model, aj.adamw(0.5, clip_norm=1.0), wrt=nnx.Param)
     optimizer.update(model, nnx.state(model, nnx.Param))

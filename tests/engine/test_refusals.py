@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
+from flax import nnx
 
 import adamw_jax as aj
 from tests.helpers import random_tree
@@ -42,7 +43,7 @@ def test_a_mask_that_selects_nothing():
     assert aj.adamw(0.1).init(PARAMS["dense"]["bias"]).count == 0  # The default may.
 
 
-def test_nnx_filters(nnx):
+def test_nnx_filters():
     for selector in (nnx.LoRAParam, nnx.Not(nnx.LoRAParam), nnx.PathContains("bias")):
         with pytest.raises(TypeError, match=r"NNX filter.*wrt"):
             aj.Group(selector, frozen=True)
