@@ -1,7 +1,9 @@
-"""Checks of hyperparameters. A traced number has no value yet, so only its dtype is checked."""
+"""Checks of arguments. A traced number has no value yet, so only its dtype is checked."""
 
+import annotationlib
+import inspect
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeAlias
 
 import jax
@@ -19,6 +21,11 @@ def known(value: Any) -> float | None:
     if value is None or callable(value) or isinstance(value, jax.core.Tracer) or np.ndim(value):
         return None
     return float(value)
+
+
+def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    """Its annotations may name types that are imported only under `TYPE_CHECKING`."""
+    return inspect.signature(function, annotation_format=annotationlib.Format.FORWARDREF).parameters
 
 
 def check_range(

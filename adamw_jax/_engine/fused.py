@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from adamw_jax._backends import Arrays, Position
+from adamw_jax._checks import parameters_of
 from adamw_jax._engine.stage import Field, Phase, Result
 from adamw_jax._storage import noise
 from adamw_jax._storage.floats import add_update
@@ -33,7 +33,7 @@ class Part(NamedTuple):
 
 @functools.cache
 def parameters(function: Callable[..., Any]) -> tuple[str, ...]:
-    return tuple(inspect.signature(function).parameters)
+    return tuple(parameters_of(function))
 
 
 @dataclasses.dataclass(frozen=True)

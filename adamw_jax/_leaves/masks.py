@@ -1,6 +1,5 @@
 """Turns each form of `mask` that Optax takes into a selector."""
 
-import inspect
 import re
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -8,6 +7,7 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
+from adamw_jax._checks import parameters_of
 from adamw_jax._leaves.selectors import Selector, as_bool, select
 from adamw_jax._leaves.tree import PyTree, Tree, is_hole
 
@@ -52,7 +52,7 @@ def as_selector(mask: Mask, *, injected: bool) -> Selector:
 def _required_arguments(function: Callable[..., Any]) -> int:
     return sum(
         p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
-        for p in inspect.signature(function).parameters.values()
+        for p in parameters_of(function).values()
     )
 
 

@@ -1,7 +1,6 @@
 """`train_step`: the gradient of a loss and the optimizer's step, as one compiled program."""
 
 import dataclasses
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 import optax
 
 from adamw_jax import _checks as checks
+from adamw_jax._checks import parameters_of
 from adamw_jax._engine import inputs, memory
 from adamw_jax._engine.chain import Chain
 from adamw_jax._engine.plan import Plan
@@ -175,6 +175,6 @@ class _Job:
 
 def _accepted(update: Callable[..., Any], extra: dict[str, Any]) -> dict[str, Any]:
     """The extra arguments that `update` has a parameter for."""
-    parameters = inspect.signature(update).parameters
+    parameters = parameters_of(update)
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     return {name: x for name, x in extra.items() if takes_any or name in parameters}

@@ -339,3 +339,21 @@ def test_swapped_arguments_are_named():
     tx = aj.sgd(1.0)
     with pytest.raises(TypeError, match=r"order is \(tx, loss_fn, state, params"):
         aj.train_step(tx, linear, jnp.ones(2), tx.init(jnp.ones(2)), jnp.ones(2))
+
+
+def test_annotations_may_name_types_that_only_a_type_checker_sees():
+    def mask(params: Params):  # noqa: F821
+        return {"w": True}
+
+    def halve(updates: Params, state, params=None, **extra):  # noqa: F821
+        return jax.tree.map(lambda x: x / 2, updates), state
+
+    def loss(params: Params, batch):  # noqa: F821
+        return jnp.sum(params["w"] * batch)
+
+    params = {"w": jnp.ones(2)}
+    theirs = optax.GradientTransformationExtraArgs(optax.init_empty_state, halve)
+    ours = aj.chain(theirs, aj.add_decayed_weights(0.25, mask))
+    for tx, expected in ((theirs, 1.5), (ours, 1.75)):
+        new, _, _ = aj.train_step(tx, loss, tx.init(params), params, jnp.ones(2))
+        np.testing.assert_array_equal(new["w"], expected)
