@@ -4,7 +4,7 @@ import annotationlib
 import inspect
 import math
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,8 @@ import numpy as np
 
 from adamw_jax._dtypes import is_16_bit
 
-Number: TypeAlias = jax.typing.ArrayLike
-NumberOrSchedule: TypeAlias = Number | Callable[[jax.Array], Number]
+type Number = jax.typing.ArrayLike
+type NumberOrSchedule = Number | Callable[[jax.Array], Number]
 
 
 def known(value: Any) -> float | None:

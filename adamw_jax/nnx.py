@@ -1,15 +1,13 @@
 """Flax NNX's `Optimizer`, with the fused step."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 from flax import nnx
 
 from adamw_jax._training.step import step
 
-M = TypeVar("M")
 
-
-class Optimizer(nnx.Optimizer[M]):
+class Optimizer[M](nnx.Optimizer[M]):
     """`flax.nnx.Optimizer`, whose `update` calls `adamw_jax.step`, and so returns no updates."""
 
     def update(self, model: M, grads: Any, /, **extra: Any) -> None:

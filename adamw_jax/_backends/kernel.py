@@ -4,13 +4,12 @@ import dataclasses
 import enum
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-T = TypeVar("T")
 Arrays = dict[str, jax.Array]
 Signature = tuple[tuple[str, np.dtype], ...]
 
@@ -106,7 +105,7 @@ class Kernel:
         elements = jaxpr.invars[len(self.scalar_dtypes) :][: len(self.elements)]
         return {i for i, var in enumerate(elements) if id(var) not in read}
 
-    def split(self, operands: Sequence[T]) -> tuple[Sequence[T], list[Sequence[T]]]:
+    def split[T](self, operands: Sequence[T]) -> tuple[Sequence[T], list[Sequence[T]]]:
         """Flat operands, as the scalars and each leaf's inputs."""
         start, width = len(self.scalar_dtypes), len(self.inputs)
         leaves = [operands[i : i + width] for i in range(start, len(operands), width)]

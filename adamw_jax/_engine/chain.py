@@ -1,7 +1,7 @@
 """A chain: stages and any Optax transformations, with one count and one state."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +27,7 @@ from adamw_jax._engine.state import (
 from adamw_jax._leaves.shard_axes import shard_axes
 from adamw_jax._leaves.tree import PyTree, Tree, is_hole
 
-Member: TypeAlias = Stage | optax.GradientTransformationExtraArgs
+type Member = Stage | optax.GradientTransformationExtraArgs
 
 
 class Chain:
@@ -73,7 +73,7 @@ class Chain:
         return optax.GradientTransformationExtraArgs(self.init, self.update)
 
     @classmethod
-    def of(cls, tx: Any) -> "Chain | None":
+    def of(cls, tx: Any) -> Chain | None:
         """The chain behind `tx`, if `tx` is one of this package's and nothing wraps it."""
         owner = getattr(tx.update, "__self__", None)
         return owner if isinstance(owner, cls) and tx.init == owner.init else None

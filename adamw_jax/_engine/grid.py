@@ -55,7 +55,7 @@ def classifier(
     results: list[Tree] = []
 
     def flat(arrays: list[dict[int, Any]]) -> list[list[Any]]:
-        filled = map(Tree.with_leaves, trees, arrays)
+        filled = map(Tree.with_leaves, trees, arrays, strict=True)
         results.extend(map(Tree, function(*filled)))
         return [[tree.leaves[i] for i in tree.floats] for tree in results]
 

@@ -123,7 +123,7 @@ def _sum_terms(update: jax.Array, terms: Any) -> Result:
 
 def _batches(
     x: Operands, queue: Mapping[Stage, Step], *, apply: bool
-) -> Iterator[tuple["_Batch", list[_Bound]]]:
+) -> Iterator[tuple[_Batch, list[_Bound]]]:
     tree, columns = x.plan.tree, [x.plan.settings[stage] for stage in queue]
     alike = collections.defaultdict(list)
     for i, update in x.updates.items():

@@ -10,11 +10,11 @@ from adamw_jax._engine.stage import Field, Scope, Stage
 from adamw_jax._leaves.groups import assign
 from adamw_jax._leaves.tree import Tree
 
-_recorded: contextvars.ContextVar[list["Plan"]] = contextvars.ContextVar("plans")
+_recorded: contextvars.ContextVar[list[Plan]] = contextvars.ContextVar("plans")
 
 
 @contextlib.contextmanager
-def recording_plans() -> Iterator[list["Plan"]]:
+def recording_plans() -> Iterator[list[Plan]]:
     """Collects the plan of each chain that runs, to inspect it. Optax's wrappers hide the chain."""
     outer, plans = _recorded.get([]), list[Plan]()
     token = _recorded.set(plans)

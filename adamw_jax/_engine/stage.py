@@ -160,7 +160,7 @@ class Stage:
     with equal settings run together, and the stage leaves alone those whose setting is None.
     """
 
-    kinds: ClassVar[list[type["Stage"]]] = []
+    kinds: ClassVar[list[type[Stage]]] = []
     """Every subclass. A state does not say which stages made it, so `metrics` asks them all."""
     phase: ClassVar[Phase] = Phase.UPDATE
     group_settings: ClassVar[tuple[str, ...]] = ()

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,7 +11,7 @@ from adamw_jax._checks import parameters_of
 from adamw_jax._leaves.selectors import Selector, as_bool, select
 from adamw_jax._leaves.tree import PyTree, Tree, is_hole
 
-Mask: TypeAlias = Selector | Callable[..., Any] | PyTree | None
+type Mask = Selector | Callable[..., Any] | PyTree | None
 
 
 def as_selector(mask: Mask, *, injected: bool) -> Selector:

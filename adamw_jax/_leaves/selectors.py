@@ -4,7 +4,7 @@ import fnmatch
 import operator
 import re
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from adamw_jax._leaves.roles import roles
 from adamw_jax._leaves.tree import PyTree, Tree, is_hole, nearest
 
-Pattern: TypeAlias = str | re.Pattern[str] | Callable[[str, Any], bool]
+type Pattern = str | re.Pattern[str] | Callable[[str, Any], bool]
 
 
 class Selector:
@@ -35,13 +35,13 @@ class Selector:
         chosen = zip(tree.leaves, self.resolve(tree), strict=True)
         return tree.build(leaf if is_hole(leaf) else flag for leaf, flag in chosen)
 
-    def __and__(self, other: "Selector") -> "Selector":
+    def __and__(self, other: Selector) -> Selector:
         return self._combine("&", operator.and_, other)
 
-    def __or__(self, other: "Selector") -> "Selector":
+    def __or__(self, other: Selector) -> Selector:
         return self._combine("|", operator.or_, other)
 
-    def __invert__(self) -> "Selector":
+    def __invert__(self) -> Selector:
         return Selector(
             f"~{self}",
             lambda tree: [not flag for flag in self.resolve(tree)],
@@ -57,12 +57,12 @@ class Selector:
     def __repr__(self) -> str:
         return self._text
 
-    def _combine(self, symbol: str, op: Callable[[bool, bool], bool], other: Any) -> "Selector":
+    def _combine(self, symbol: str, op: Callable[[bool, bool], bool], other: Any) -> Selector:
         if not isinstance(other, Selector):
             raise TypeError(f"{self} {symbol} {other!r}: wrap the right side in select(...).")
         return Selector(
             f"({self} {symbol} {other})",
-            lambda tree: list(map(op, self.resolve(tree), other.resolve(tree))),
+            lambda tree: list(map(op, self.resolve(tree), other.resolve(tree), strict=True)),
             optional=self.optional or other.optional,
         )
 

@@ -5,14 +5,14 @@ import difflib
 import functools
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import optax
 
 from adamw_jax._dtypes import dtype_of, is_inexact
 
-PyTree: TypeAlias = Any
+type PyTree = Any
 _BOXED = jax.tree_util.GetAttrKey("value")
 _NAMED_ARRAY = re.compile(r"(/value)?/(data_)?array$")
 
@@ -95,9 +95,7 @@ class Tree:
         """The tree, with the leaves at these indices replaced."""
         return self.build(new.get(i, x) for i, x in enumerate(self.leaves))
 
-    def locate(
-        self, other: "Tree", what: str, remedy: str, *, prefix: bool
-    ) -> Sequence[int | None]:
+    def locate(self, other: Tree, what: str, remedy: str, *, prefix: bool) -> Sequence[int | None]:
         """For each leaf here, the index in `other` of the leaf with its path.
 
         A hole in `other` stands for all that is below it, and with `prefix` any leaf does.
@@ -123,7 +121,7 @@ class Tree:
                 raise ValueError(f"{other.label(j)} is in {what} but is no parameter. {remedy}")
         return found
 
-    def align(self, other: "Tree", what: str, remedy: str, *, prefix: bool = False) -> list[Any]:
+    def align(self, other: Tree, what: str, remedy: str, *, prefix: bool = False) -> list[Any]:
         """The leaves of `other`, in this tree's order."""
         found = self.locate(other, what, remedy, prefix=prefix)
         return [None if j is None else other.leaves[j] for j in found]

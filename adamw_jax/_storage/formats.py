@@ -49,7 +49,7 @@ class Format:
     def name(self) -> str:
         return self.moments + (f"_mu_{self.mu_dtype}" if self.mu_dtype else "")
 
-    def field(self, slot: str, main: "Format") -> str:
+    def field(self, slot: str, main: Format) -> str:
         """The state's marker names the optimizer's own format. A group's shows in its fields."""
         return slot if self.packing or self.name == main.name else f"{slot}_{self.name}"
 

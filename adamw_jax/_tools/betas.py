@@ -5,7 +5,7 @@ betas. No state records its betas, and an Optax optimizer shows them only in wha
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from adamw_jax._tools.inspection import treatments
 from adamw_jax._tools.miniature import CannotRunError, Miniature
 from adamw_jax._transforms.adam import DEFAULT_B2
 
-Betas: TypeAlias = Mapping[str, Sequence[Any]]
+type Betas = Mapping[str, Sequence[Any]]
 """`(b1, b2)` by path."""
 
 _OPTAX_B2 = 0.999

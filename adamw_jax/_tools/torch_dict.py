@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from adamw_jax._leaves.tree import Tree, nearest
 
-Names: TypeAlias = Mapping[Any, str] | Sequence[str] | None
+type Names = Mapping[Any, str] | Sequence[str] | None
 
 KEYS = {"mu": "exp_avg", "nu": "exp_avg_sq", "nu_max": "max_exp_avg_sq"}
 # What torch.compile, FSDP and activation checkpointing add to the names of a module's parameters.

@@ -1,7 +1,6 @@
 """How PyTorch's arrays are arranged, beside ours."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TypeAlias
 
 import numpy as np
 
@@ -9,8 +8,8 @@ from adamw_jax._leaves.selectors import Selector
 from adamw_jax._leaves.tree import Tree, nearest
 from adamw_jax._tools.torch_dict import Entry
 
-Layout: TypeAlias = Sequence[int] | Callable[[np.ndarray], np.ndarray]
-Transposes: TypeAlias = Selector | Iterable[str] | Mapping[str, Layout]
+type Layout = Sequence[int] | Callable[[np.ndarray], np.ndarray]
+type Transposes = Selector | Iterable[str] | Mapping[str, Layout]
 
 
 def layouts(transpose: Transposes, tree: Tree, entries: Sequence[Entry]) -> Mapping[str, Layout]:

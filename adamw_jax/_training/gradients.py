@@ -76,7 +76,7 @@ def of_batch(
 
 
 def of_microbatches(
-    loss_fn: Loss, params: Tree, trained: Sequence[int], parts: "Microbatches", shares: Any
+    loss_fn: Loss, params: Tree, trained: Sequence[int], parts: Microbatches, shares: Any
 ) -> tuple[ByLeaf, jax.Array, PyTree]:
     """The sums of the gradients and of the losses, each times its share, and the stacked `aux`.
 
@@ -103,7 +103,7 @@ def _summed(
     loss_fn: Loss,
     params: Tree,
     own: ByLeaf,
-    parts: "Microbatches",
+    parts: Microbatches,
     inputs: tuple[ByLeaf, jax.Array],
 ) -> tuple[ByLeaf, jax.Array, PyTree]:
     def block_sum(block: tuple[ByLeaf, jax.Array]) -> tuple[ByLeaf, Any]:

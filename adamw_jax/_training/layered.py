@@ -17,7 +17,7 @@ def layered(
     head: Callable[[PyTree, PyTree, PyTree], Any],
     *,
     stack: str,
-) -> "Layered":
+) -> Layered:
     """Returns an ordinary loss function `(params, batch)`, which computes
 
         x = embed(params, batch)

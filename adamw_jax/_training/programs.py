@@ -11,8 +11,8 @@ from jax.sharding import NamedSharding
 from adamw_jax._dtypes import dtype_of
 from adamw_jax._leaves.tree import PyTree, Tree, is_hole
 
-# While tracing, so that the loop sees the caller's own arguments. On newer JAX, True means later.
-_INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
+# While tracing, so that the loop sees the caller's own arguments. `inline=True` means later.
+_INLINE = jax.Inline.JAX_EARLY
 _programs: dict[Hashable, Callable[..., Any]] = {}
 
 
@@ -40,7 +40,7 @@ class Mixed:
         return self._arrays, self._static
 
     @classmethod
-    def tree_unflatten(cls, static: Any, arrays: Any) -> "Mixed":
+    def tree_unflatten(cls, static: Any, arrays: Any) -> Mixed:
         mixed = object.__new__(cls)
         mixed._arrays, mixed._static = list(arrays), static
         return mixed

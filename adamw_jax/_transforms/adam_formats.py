@@ -30,7 +30,7 @@ class Hyperparams(NamedTuple):
 
 
 def rules_for(
-    format_: Format, adam: "Formula", hyper: Hyperparams, t: jax.Array, seed: Number, grid: Arrays
+    format_: Format, adam: Formula, hyper: Hyperparams, t: jax.Array, seed: Number, grid: Arrays
 ) -> list[Rule]:
     """Whatever the format, a step uses the fresh moments, before they are rounded.
 
@@ -81,18 +81,18 @@ def _capped_or_nan(g: jax.Array, limit: Any) -> jax.Array:
     return within(g, limit) + 0 * g
 
 
-def _advance(update: jax.Array, old: Arrays, adam: "Formula") -> Arrays:
+def _advance(update: jax.Array, old: Arrays, adam: Formula) -> Arrays:
     m, v = old["mu"].astype(update.dtype), old["nu"].astype(update.real.dtype)
     m, v = adam.moments(_capped(update), m, v)
     peak = {"nu_max": jnp.maximum(old["nu_max"].astype(v.dtype), v)} if "nu_max" in old else {}
     return {"mu": m, "nu": v} | peak
 
 
-def _store(update: jax.Array, state: Arrays, adam: "Formula") -> Result:
+def _store(update: jax.Array, state: Arrays, adam: Formula) -> Result:
     return Result(state=_advance(update, state, adam))
 
 
-def _direction(update: jax.Array, state: Arrays, adam: "Formula") -> jax.Array:
+def _direction(update: jax.Array, state: Arrays, adam: Formula) -> jax.Array:
     m, v = state["mu"], state.get("nu_max", state["nu"])
     return adam.numerator(_capped(update), m) / adam.denominator(v).astype(m.dtype)
 
@@ -101,7 +101,7 @@ def _small_floats(
     update: jax.Array,
     state: Arrays,
     noise: Noise,
-    adam: "Formula",
+    adam: Formula,
     format_: Format,
 ) -> Result:
     fresh = _advance(update, format_.decode(state), adam)
@@ -112,7 +112,7 @@ def _float16_mu(
     update: jax.Array,
     state: Arrays,
     noise: Noise,
-    adam: "Formula",
+    adam: Formula,
     debt: jax.Array,
     format_: Format,
 ) -> Result:
@@ -136,7 +136,7 @@ def _packed16(
     update: jax.Array,
     state: Arrays,
     noise: Noise,
-    adam: "Formula",
+    adam: Formula,
     debt: jax.Array | None,
     borrowed: Any,
 ) -> Result:
@@ -158,7 +158,7 @@ def _packed8(
     update: jax.Array,
     state: Arrays,
     noise: Noise,
-    adam: "Formula",
+    adam: Formula,
     terms: adam_packed8.Terms,
 ) -> Result:
     g = _capped_or_nan(update.astype(np.float32), adam_packed8.LARGEST_GRADIENT)

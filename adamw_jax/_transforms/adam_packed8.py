@@ -84,7 +84,7 @@ def held(packed: jax.Array, scalars: Mapping[str, Any]) -> jax.Array:
 
 
 def on_the_grid(
-    adam: "Formula",
+    adam: Formula,
     debt: jax.Array,
     filling: jax.Array,
     *,
@@ -128,7 +128,7 @@ def _tuned(b2: Any, values: tuple[float, ...]) -> Any:
 
 
 def settle(
-    g: jax.Array, m: jax.Array, v: jax.Array, noise: Noise, adam: "Formula", terms: Terms
+    g: jax.Array, m: jax.Array, v: jax.Array, noise: Noise, adam: Formula, terms: Terms
 ) -> tuple[jax.Array, jax.Array]:
     """The step, corrected for the rounding of the fresh moments, and their code."""
     root = at_least(jnp.sqrt(v), packed8.SMALLEST_ROOT)

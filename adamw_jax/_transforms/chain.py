@@ -1,7 +1,6 @@
 """`chain`: any transformations as one, with this package's fused."""
 
 from collections.abc import Sequence
-from typing import TypeAlias
 
 import optax
 
@@ -9,7 +8,7 @@ from adamw_jax._engine.chain import Chain, Member
 from adamw_jax._engine.stage import Phase, Stage
 from adamw_jax._transforms.rounding import Rounding
 
-Transformation: TypeAlias = optax.GradientTransformationExtraArgs
+type Transformation = optax.GradientTransformationExtraArgs
 
 
 def chain(*transforms: optax.GradientTransformation) -> Transformation:

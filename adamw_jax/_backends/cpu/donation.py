@@ -28,7 +28,7 @@ class Donations:
             attributes = function.attributes
             if "sym_name" in attributes and attributes["sym_name"].value == "main":
                 self._main, self._block = function, function.regions[0].blocks[0]
-                marks = attributes["arg_attrs"] if "arg_attrs" in attributes else ()  # noqa: SIM401
+                marks = attributes["arg_attrs"] if "arg_attrs" in attributes else ()
                 self._marks = [{mark.name: mark.attr for mark in own} for own in marks]
 
     def pairs(self, kernel: Kernel, leaf: Sequence[Any]) -> dict[int, int]:
