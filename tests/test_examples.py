@@ -145,7 +145,7 @@ def assert_transformers_agrees(folder):
 
 
 def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(run, settings, tmp_path):
-    options = ["--steps=150", "--layers=1", "--batch=4", "--lr=3e-3"]
+    options = ["--steps=300", "--layers=1", "--batch=4", "--lr=3e-3"]
     options += ["--dtype=bfloat16", "--moments=packed16", "--text=short.txt"]
     unbroken = run("train_gpt.py", *options, "--checkpoint=a")
     assert number("Validation loss", unbroken) < 3  # A uniform guess scores over 4.
@@ -162,10 +162,10 @@ def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(run, settings, tm
         time.sleep(0.3)
         victim.kill()
     resumed = run("train_gpt.py", *options, "--checkpoint=b")
-    assert 0 < number("Resuming after step", resumed) < 150
+    assert 0 < number("Resuming after step", resumed) < 300
     with ocp.StandardCheckpointer() as checkpointer:
         helpers.assert_same_bits(
-            *(checkpointer.restore(tmp_path / x / "150/default") for x in "ab")
+            *(checkpointer.restore(tmp_path / x / "300/default") for x in "ab")
         )
 
     with one_line("was saved with --lr 0.003, not 0.1"):
