@@ -35,7 +35,7 @@ def test_a_huge_gradient_of_one_element_is_clipped(shape, backend):
 
 def test_weights_in_host_memory_get_a_state():
     tx = aj.adamw(0.1, rounding="compensated")
-    host = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
+    host = jax.sharding.make_single_device_sharding(jax.devices()[0], memory_kind="pinned_host")
     params = jax.device_put(random_tree(0, "bfloat16"), host)
     for state in (jax.jit(tx.init)(params), aj.init_sharded(tx, params)):
         helpers.assert_same_bits(state, tx.init(random_tree(0, "bfloat16")))
