@@ -14,6 +14,7 @@ from flax.training import train_state
 
 import adamw_jax as aj
 import adamw_jax.linen
+from adamw_jax.nnx import Optimizer
 from tests import helpers
 from tests.helpers import assert_same_run, each_format, each_way, random_tree, run
 
@@ -82,7 +83,7 @@ def test_a_dict_mask_fits_a_frozen_dict():
     assert decayed_ranks(freeze(random_tree()), mask=mask) == [[1], [2, 2]]
 
 
-def nnx_model(nnx, dtype="float32"):
+def nnx_model(dtype="float32"):
     @nnx.vmap
     def stack(key):
         rngs = nnx.Rngs(key)
@@ -95,7 +96,7 @@ def nnx_model(nnx, dtype="float32"):
 
 
 def test_nnx_states_and_masks():
-    params = nnx.state(nnx_model(nnx), nnx.Param)
+    params = nnx.state(nnx_model(), nnx.Param)
     masks = aj.matrices, ~aj.select("*/bias", "norm/*"), jax.tree.map(lambda x: x.ndim == 3, params)
     for mask in masks:
         assert decayed_ranks(params, mask=mask) == [[3], [2, 2, 2]]
@@ -103,9 +104,7 @@ def test_nnx_states_and_masks():
 
 
 def test_a_live_nnx_run_moves_in_from_optax():
-    from adamw_jax.nnx import Optimizer
-
-    model, tx = nnx_model(nnx), aj.adam(0.01, b2=0.999)
+    model, tx = nnx_model(), aj.adam(0.01, b2=0.999)
     grads = jax.tree.map(lambda x: x + 1, nnx.state(model, nnx.Param))
     old = nnx.Optimizer(model, optax.adam(0.01), wrt=nnx.Param)
     old.update(model, jax.tree.map(jnp.sin, grads))
@@ -120,15 +119,13 @@ def test_a_live_nnx_run_moves_in_from_optax():
 
 @each_format
 def test_both_nnx_optimizers_give_the_numbers_of_step(dtype, options):
-    from adamw_jax.nnx import Optimizer
-
-    params = nnx.state(nnx_model(nnx, dtype), nnx.Param)
+    params = nnx.state(nnx_model(dtype), nnx.Param)
     grads = jax.tree.map(lambda x: jnp.stack([x + 1] * 3), params)
     mask, groups = jax.tree.map(lambda x: x.ndim == 3, params), [aj.Group("norm/bias", frozen=True)]
     tx = aj.adamw(0.01, clip_norm=1.0, mask=mask, groups=groups, **options)
     expected, state = run(tx, params, grads)
     for cls in (nnx.Optimizer, Optimizer):
-        model = nnx_model(nnx, dtype)
+        model = nnx_model(dtype)
         optimizer, update = cls(model, tx, wrt=nnx.Param), nnx.jit(cls.update)
         for i in range(3):
             update(optimizer, model, helpers.at(grads, i))

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import adamw_jax as aj
 import adamw_jax.linen
+from adamw_jax.nnx import Optimizer
 from tests import helpers
 from tests.helpers import FORMATS, assert_same_bits, assert_same_run, at, random_tree, run, stock
 
@@ -80,8 +81,6 @@ def test_vmap_and_both_train_states_give_the_same_run():
 
 
 def test_both_nnx_optimizers_give_the_same_run():
-    from adamw_jax.nnx import Optimizer
-
     def module(tree):
         boxed = jax.tree.map(nnx.Param, tree)
         return nnx.Dict(boxed | {"layers": nnx.Dict(boxed["layers"])})
